@@ -1,0 +1,52 @@
+"""Turns one env's steps into n-step transitions."""
+
+from collections import deque
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+class NStepWindow:
+    """The last n steps of one episode. Keep one window per env.
+
+    Each step becomes exactly one transition. It spans k = n steps, or fewer at the episode's end:
+
+        reward   = r_0 + gamma r_1 + ... + gamma^(k-1) r_(k-1)
+        discount = gamma^k, or 0 if the episode terminated; a time limit keeps its gamma^k
+
+    so the target is always `reward + discount * value(next_obs)`.
+    """
+
+    def __init__(self, n: int, gamma: float) -> None:
+        if n < 1 or not 0 <= gamma <= 1:
+            raise ValueError(f"n must be at least 1 and gamma in [0, 1], not {n} and {gamma}")
+        self.n, self.gamma = n, gamma
+        self._open: deque[tuple[np.ndarray, np.ndarray, float]] = deque()  # steps still waiting for rewards
+        self._complete: list[tuple] = []
+
+    def push(
+        self, obs: ArrayLike, action: ArrayLike, reward: float, next_obs: ArrayLike, terminated: bool, truncated: bool
+    ) -> None:
+        """Copy in a step. It completes the transition that began n steps ago, or at an episode's end all of them."""
+        self._open.append((np.array(obs), np.array(action), float(reward)))
+        while len(self._open) >= (1 if terminated or truncated else self.n):
+            total = sum(self.gamma**k * step[2] for k, step in enumerate(self._open))
+            discount = 0.0 if terminated else self.gamma ** len(self._open)
+            self._complete.append((*self._open.popleft()[:2], total, discount, np.array(next_obs)))
+
+    def ready(self) -> int:
+        """How many transitions `take` would return."""
+        return len(self._complete)
+
+    def take(self) -> dict[str, np.ndarray]:
+        """Hand over the complete transitions, for `replay.add(**window.take())`. Many cost little more than one."""
+        if not self._complete:
+            raise ValueError("no transition is complete; check `ready` first")
+        (obs, action, reward, discount, next_obs), self._complete = zip(*self._complete, strict=True), []
+        return {
+            "obs": np.array(obs),
+            "action": np.array(action),
+            "reward": np.array(reward, np.float32),
+            "discount": np.array(discount, np.float32),
+            "next_obs": np.array(next_obs),
+        }
