@@ -1,0 +1,1 @@
+"""Whatever works on runs from outside."""

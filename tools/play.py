@@ -1,0 +1,161 @@
+"""Repeat a run's final evaluation, and print the mean return last.
+
+    python tools/play.py runs/NAME
+    python tools/play.py runs/NAME --video walk.mp4
+    python tools/play.py runs/NAME --window
+
+A run folder is treated as data. It can choose among the scripts in algos/, and any other code that it
+needs has to be named here, with --script or --env-id.
+"""
+
+import importlib.util
+import json
+import os
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import tyro
+
+ALGOS = Path(__file__).resolve().parents[1] / "algos"
+INSTALL_VIDEO = 'needs the video extra: in the plainrl folder, pip install ".[video]"'
+INSTALL_GL = "MuJoCo needs OpenGL for this; on Debian or Ubuntu, apt install libegl1 libgl1 libgl1-mesa-dri"
+
+
+@dataclass
+class Args:
+    """Repeat a run's final evaluation, and print the mean return last."""
+
+    run: tyro.conf.Positional[Path]  # the run's folder
+    script: Path | None = None  # the script that made the run, if it is your own copy
+    env_id: str | None = None  # the run's env id again, if it imports a module, as my_module:MyEnv-v0 does
+    episodes: int | None = None  # how many to play; None is as many as the run's evaluations had
+    video: Path | None = None  # record to this file, such as walk.mp4; needs no display
+    video_episodes: int = 1  # how many of the episodes to record
+    window: bool = False  # show the episodes live
+
+    def __post_init__(self) -> None:
+        for flag, value in (("--episodes", self.episodes), ("--video-episodes", self.video_episodes)):
+            if value is not None and value < 1:
+                raise ValueError(f"{flag} {value} must be at least 1")
+        if self.video and self.window:
+            raise ValueError("choose one of --video and --window")
+
+
+def find_script(run: Path) -> Path:
+    try:
+        name = json.loads((run / "config.json").read_text())["script"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        sys.exit(f"error: {run} is not a run folder: cannot read config.json: {error}")
+    for path in ALGOS.glob("[a-z]*.py"):
+        if path.stem == name:
+            return path
+    sys.exit(f"error: {run} was made by {name!r}, which is not in algos/. If you trust that script, add --script PATH")
+
+
+def import_script(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"played_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        sys.exit(f"error: --script {path} is not a Python file")
+    sys.path.insert(0, str(path.resolve().parent))  # as when it is run, so that it finds a `common` beside it
+    sys.modules[spec.name] = script = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(script)
+    return script
+
+
+class Recorder(gym.Wrapper):
+    """Films the first episodes in real time, skipping frames that would take it above about 30 a second."""
+
+    def __init__(self, env: gym.Env, path: Path, episodes: int) -> None:
+        super().__init__(env)
+        rate = env.metadata.get("render_fps") or 30
+        self.path, self.episodes_left, self.steps, self.stride = path, episodes + 1, 0, max(1, round(rate / 30))
+        self.rate = rate / self.stride
+        self.file: Any = None
+
+    def film(self) -> None:
+        if self.episodes_left <= 0 or self.steps % self.stride:
+            return
+        try:
+            frame = np.asarray(self.env.render())
+            if frame.ndim != 3:
+                raise ValueError("the env gave no picture")
+        except gym.error.DependencyNotInstalled:
+            sys.exit(f"error: --video {INSTALL_VIDEO}")
+        except Exception as error:
+            sys.exit(f"error: --video: cannot render: {error!s:.200}" + ("mujoco" in sys.modules) * f". {INSTALL_GL}")
+        try:
+            if self.file is None:
+                import imageio.v2 as imageio
+
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                self.file = imageio.get_writer(self.path, fps=self.rate, macro_block_size=2)
+            self.file.append_data(frame if frame.dtype == np.uint8 else (255 * frame.clip(0, 1)).astype(np.uint8))
+        except (OSError, ValueError, TypeError) as error:
+            sys.exit(f"error: --video {self.path}: {error!s:.200}")
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        result = super().reset(seed=seed, options=options)
+        self.episodes_left, self.steps = self.episodes_left - 1, 0
+        self.film()
+        return result
+
+    def step(self, action: Any) -> tuple:
+        result = super().step(action)
+        self.steps += 1
+        self.film()
+        return result
+
+    def close(self) -> None:
+        if self.file is not None:
+            self.file.close()
+        super().close()
+
+
+def play(args: Args) -> list[float]:
+    if args.video and not (importlib.util.find_spec("imageio") and importlib.util.find_spec("imageio_ffmpeg")):
+        sys.exit(f"error: --video {INSTALL_VIDEO}")
+    if sys.platform == "linux":
+        if args.window and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+            sys.exit("error: --window needs a display, and there is none. --video FILE works without one")
+        if args.video:
+            os.environ.setdefault("MUJOCO_GL", "egl")  # read once, when mujoco is imported
+            os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+
+    script = import_script(args.script or find_script(args.run))
+    settings = script.load_args(args.run)
+    if args.env_id not in (None, settings.env_id):
+        sys.exit(f"error: --env-id {args.env_id} is not the run's env, which is {settings.env_id!r}")
+    if ":" in str(settings.env_id) and args.env_id is None:
+        sys.exit(f"error: the run's env {settings.env_id!r} imports a module. If you trust it, repeat it as --env-id")
+
+    script.torch.set_num_threads(1)
+    try:
+        policy = script.load_policy(args.run)
+    except SystemExit as refusal:  # with MUJOCO_GL set, a missing library already stops mujoco's import
+        sys.exit(f"{refusal}\n{INSTALL_GL}" if args.video and "OpenGL" in sys.modules else refusal.code)
+    if args.video or args.window:
+        mode = "human" if args.window else "rgb_array"
+        settings = replace(settings, env_kwargs=settings.env_kwargs | {"render_mode": mode})
+    env = script.make_env(settings)
+    if args.video:
+        env = Recorder(env, args.video, args.video_episodes)
+    try:
+        returns = script.evaluate(policy, env, args.episodes or settings.eval_episodes)
+    except gym.error.DependencyNotInstalled:
+        sys.exit(f"error: --window {INSTALL_VIDEO}")
+    except FloatingPointError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    print("returns:", *(f"{value:.1f}" for value in returns))
+    print("mean return:", float(np.mean(returns)))
+    return returns
+
+
+if __name__ == "__main__":
+    play(tyro.cli(Args))
