@@ -1,0 +1,127 @@
+"""Each script finds the known optimum of tiny envs, whatever their spaces."""
+
+import pytest
+from helpers import REPLAYING, SCRIPTS, assert_same_model, checkpoint, logged, script, short, toy, train
+
+GRADIENT = ["offset", "far", "lopsided"]
+SOLVES = {
+    "a2c": GRADIENT,
+    "cem": GRADIENT,
+    "ddpg_per": ["far", "lopsided"],
+    "dqn_per": ["offset", "multi"],
+    "ppo": [*GRADIENT, "multi"],
+    "reinforce": GRADIENT,
+    "tabular_q": ["offset"],
+}
+
+
+@pytest.mark.parametrize(("name", "actions"), [(name, actions) for name in SCRIPTS for actions in SOLVES[name]])
+def test_the_defaults_solve_a_trivial_env(name, actions, tmp_path):
+    flags = f"{toy(name, actions=actions)} --total-timesteps 30000 --eval-every 1000 --stop-at-return 10"
+    assert train(name, tmp_path, flags)["eval_return"] == 10
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("a2c", "--total-timesteps 20000 --critic-lr 0.01"),
+        ("ddpg_per", "--total-timesteps 2000 --learning-starts 500 --hidden 32 32 --tau 0.1 --noise-sigma 0.5"),
+        ("dqn_per", "--total-timesteps 4000 --hidden 32 --lr 0.01 --target-every 50"),
+        ("ppo", "--total-timesteps 20000 --rollout-steps 256 --entropy-coef 0.2 --critic-lr 0.01"),
+        ("tabular_q", "--total-timesteps 2000"),
+    ],
+)
+def test_a_time_limit_is_not_an_ending(name, flags, tmp_path):
+    assert train(name, tmp_path, f"{toy(name, 'StayOrQuit-v0')} --gamma 0.9 {flags}")["eval_return"] == 2
+
+
+def test_tabular_q_walks_the_edge_of_the_cliff(tmp_path):
+    """SARSA, which values the exploring policy, would take a longer and safer path."""
+    flags = "--env-id CliffWalking-v1 --total-timesteps 6e4 --eval-every 6e4 --eval-episodes 1 --epsilon-steps 1e4"
+    assert train("tabular_q", tmp_path, f"{flags} --epsilon-end 0.2")["eval_return"] == -13
+
+
+def test_the_termination_penalty_is_learned_but_not_reported(tmp_path):
+    flags = f"{toy('tabular_q', 'StayOrQuit-v0')} --total-timesteps 2000 --gamma 0.9 --termination-penalty 5"
+    train("tabular_q", tmp_path, flags)
+    assert checkpoint(tmp_path)["model"]["q"][-1].tolist() == pytest.approx([10, 3 - 5], abs=0.01)
+    assert set(logged(tmp_path, "train/return")) == {2, 3, 4}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("observations", ["discrete", "tuple", "grid", "nested"])
+def test_observations_need_not_be_vectors(name, observations, tmp_path):
+    flags = "--bins 1" if (name, observations) == ("tabular_q", "grid") else ""
+    assert train(name, tmp_path, f"{short(name)} {toy(name, observations=observations)} {flags}")["steps"] == 300
+
+
+@pytest.mark.parametrize("name", ["a2c", "cem", "ddpg_per", "ppo", "reinforce"])
+@pytest.mark.parametrize("actions", ["matrix", "integer", "unbounded", "huge"])
+def test_any_box_gets_only_actions_inside_it(name, actions, tmp_path):
+    if name == "ddpg_per" and actions in ("unbounded", "huge"):
+        pytest.skip("refused, as it squashes")
+    assert train(name, tmp_path, f"{short(name)} {toy(name, actions=actions)}")["steps"] == 300  # the env checks
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_how_an_env_handles_its_arrays_makes_no_difference(name, tmp_path):
+    for rude in (False, True):
+        train(name, tmp_path / str(rude), f"{short(name)} {toy(name, actions=SOLVES[name][-1], rude=rude)}")
+    assert_same_model(tmp_path / "False", tmp_path / "True")
+
+
+@pytest.mark.parametrize("name", ["ddpg_per", "ppo"])
+def test_the_normaliser_is_saved_and_frozen(name, tmp_path):
+    flags = f"{toy(name, actions='box', observations='distant')} --total-timesteps 3e4 --eval-every 1e3"
+    assert train(name, tmp_path, f"{flags} --stop-at-return 10")["eval_return"] == 10
+    policy = script(name).load_policy(tmp_path)
+    actions = [policy([seen]).item() for seen in [1000.0, 1001.0] + [5.0] * 50 + [1000.0, 1001.0]]
+    assert actions[:2] == actions[-2:] == pytest.approx([-0.5, 0.5], abs=0.4)
+
+
+@pytest.mark.parametrize(("name", "flags"), [("ddpg_per", ""), ("dqn_per", ""), ("dqn_per", "--num-envs 4")])
+def test_the_replay_holds_true_steps_only(name, flags, tmp_path):
+    train(name, tmp_path, f"{short(name)} {toy(name, 'Count-v0')} --n-step 2 --gamma 0.5 {flags}")
+    replay = checkpoint(tmp_path)["replay"]
+    rows = list(
+        zip(
+            *(replay[f"data/{key}"].flatten().tolist() for key in ("obs", "next_obs", "reward", "discount")),
+            strict=True,
+        )
+    )
+    assert len(rows) == 300 and set(rows) == {(0, 2, 1.5, 0.25), (1, 3, 1.5, 0.25), (2, 3, 1, 0.5)}
+    assert set(logged(tmp_path, "value/real")) == {1.75}
+
+
+@pytest.mark.parametrize(("name", "flags"), [("ddpg_per", ""), ("dqn_per", ""), ("dqn_per", "--num-envs 10")])
+def test_updates_keep_their_period(name, flags, tmp_path):
+    train(name, tmp_path, f"{short(name)} --learning-starts 101 --train-every 4 --updates-per-train 3 {flags}")
+    assert checkpoint(tmp_path)["replay"]["counts"].sum() == (200 // 4) * 3 * 16
+
+
+def test_the_actor_is_delayed(tmp_path):
+    train("ddpg_per", tmp_path, f"{short('ddpg_per')} --learning-starts 101 --train-every 2 --policy-delay 4")
+    assert [checkpoint(tmp_path)[adam]["state"][0]["step"] for adam in ("critic_adam", "actor_adam")] == [100, 25]
+
+
+@pytest.mark.parametrize("name", REPLAYING)
+def test_beta_rises_to_1(name, tmp_path, monkeypatch):
+    betas, sample = [], script(name).Replay.sample
+    monkeypatch.setattr(
+        script(name).Replay, "sample", lambda self, n, beta: betas.append(beta) or sample(self, n, beta)
+    )
+    train(name, tmp_path, f"{short(name)} --replay rank")
+    assert (betas[0], betas[-1]) == pytest.approx((0.5 + 0.5 / 3, 1))
+
+
+@pytest.mark.parametrize("name", REPLAYING)
+def test_bfloat16_learns_and_keeps_weights_in_float32(name, tmp_path):
+    flags = f"{toy(name)} --precision bf16 --hidden 32 32 --learning-starts 300 --eval-every 200 --stop-at-return 10"
+    assert train(name, tmp_path, f"{flags} --total-timesteps 5000")["eval_return"] == 10
+    assert {str(weight.dtype) for weight in checkpoint(tmp_path)["model"].values()} == {"torch.float32"}
+
+
+def test_worker_processes_change_nothing(tmp_path):
+    for folder, flag in {"here": "", "workers": "--subprocess-envs"}.items():
+        train("ppo", tmp_path / folder, f"{short('ppo')} {flag}")
+    assert_same_model(tmp_path / "here", tmp_path / "workers")

@@ -1,0 +1,134 @@
+"""Bad input gets a few lines that name it, and loses nothing.
+
+A `SystemExit` with a message is what Python prints without a traceback, before exiting with 1.
+"""
+
+import dataclasses
+import re
+
+import pytest
+import torch
+from helpers import REPLAYING, RESUMING, ROOT, SCRIPTS, WITH_NETWORK, contents, python, script, short, toy, train
+
+every_script = pytest.mark.parametrize("name", SCRIPTS)
+
+
+@pytest.fixture
+def refusal(tmp_path, capsys):
+    def message(name, flags):
+        with pytest.raises(SystemExit) as exit_:
+            train(name, tmp_path / "run", f"{short(name)} {flags}")
+        assert exit_.value.code and not (tmp_path / "run").exists()
+        return f"{exit_.value.code} {capsys.readouterr().err}"
+
+    return message
+
+
+@every_script
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--env-id Nowhere-v0", "--env-id Nowhere-v0"),
+        ("--env-id no_such_module:Env-v0", "--env-id no_such_module:Env-v0"),
+        ("--env-id Walker2d-v2", "--env-id Walker2d-v2"),
+        ("""--env-kwargs '{"colour": 1}'""", "colour"),
+        ("--env-kwargs [1]", "--env-kwargs [1]"),
+        ("--env-kwargs {", "--env-kwargs"),
+        ("--total-timesteps 0", "--total-timesteps 0"),
+        ("--total-timesteps 1.5", "--total-timesteps"),
+        ("--eval-every inf", "--eval-every"),
+        ("--stop-at-return nan", "--stop-at-return nan"),
+    ],
+)
+def test_bad_flags_are_named(name, flags, named, refusal):
+    assert named in refusal(name, flags)
+
+
+@every_script
+def test_every_number_has_a_range(name):
+    for field in dataclasses.fields(script(name).Args):
+        if re.search(r"\b(int|float)\b", str(field.type)):
+            with pytest.raises(ValueError, match=f"--{field.name.replace('_', '-')} nan"):
+                script(name).Args(**{field.name: float("nan")})
+
+
+@every_script
+def test_an_unusable_space_is_printed(name, refusal):
+    assert "MultiBinary(2)" in refusal(name, toy(name, actions="binary"))
+    assert "Sequence(Discrete(2)" in refusal(name, toy(name, observations="sequence"))
+
+
+@pytest.mark.parametrize("actions", ["unbounded", "huge", "discrete"])
+def test_a_squashing_script_needs_bounds(actions, refusal):
+    assert re.search(r"not (Box|Discrete)\(", refusal("ddpg_per", toy("ddpg_per", actions=actions)))
+
+
+@pytest.mark.parametrize("name", WITH_NETWORK)
+def test_an_unknown_device_is_named(name, refusal):
+    assert "--device cuda:99" in refusal(name, "--device cuda:99")
+
+
+@pytest.mark.parametrize("name", REPLAYING)
+def test_a_replay_larger_than_memory(name, refusal):
+    assert re.search("--buffer-size 10000000000000: .* GB", refusal(name, "--buffer-size 1e13"))
+
+
+def test_a_table_larger_than_memory(refusal):
+    assert re.search("--bins 8.* memory", refusal("tabular_q", f"{toy('tabular_q', observations='grid')} --bins 8"))
+
+
+@pytest.mark.parametrize("limits", ["--obs-low 1 2 3", "--obs-low 2 --obs-high 1"])
+def test_limits_that_do_not_fit_the_box(limits, refusal):
+    assert "--obs-low" in refusal("tabular_q", limits)
+
+
+@every_script
+def test_a_run_is_never_written_over(name, tmp_path):
+    train(name, tmp_path, short(name))
+    before = contents(tmp_path)
+    with pytest.raises(SystemExit, match=r"--run-dir .* holds a run"):
+        train(name, tmp_path, short(name))
+    assert contents(tmp_path) == before
+
+
+def flip_a_weight(path):
+    data = bytearray(path.read_bytes())
+    weights = max(torch.load(path)["model"].values(), key=torch.numel).numpy().tobytes()
+    data[data.index(weights)] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("name", RESUMING)
+@pytest.mark.parametrize(
+    "damage",
+    [
+        flip_a_weight,
+        lambda path: path.write_bytes(path.read_bytes()[:2000]),
+        lambda path: torch.save(torch.load(path) | {"script": "another"}, path),
+        lambda path: torch.save(torch.load(path) | {"format": 99}, path),
+        lambda path: torch.save([1], path),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_and_left_alone(name, damage, tmp_path):
+    train(name, tmp_path, f"{short(name)} --total-timesteps 110")
+    damage(tmp_path / "checkpoint.pt")
+    before = contents(tmp_path)
+    with pytest.raises(SystemExit, match=r"--run-dir .* checkpoint\.pt"):
+        train(name, tmp_path, "--resume --total-timesteps 500")
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", RESUMING)
+def test_resume_needs_a_run_of_its_own(name, tmp_path, refusal):
+    assert "config.json" in refusal(name, "--resume")
+    with pytest.raises(SystemExit, match="--resume needs --run-dir"):
+        script(name).train(script(name).Args(resume=True))
+    train("cem", tmp_path / "other", short("cem"))
+    with pytest.raises(SystemExit, match="from cem"):
+        train(name, tmp_path / "other", "--resume")
+
+
+def test_a_refusal_as_the_user_sees_it(tmp_path):
+    done = python(ROOT / "algos" / "ddpg_per.py", flags="--env-id CartPole-v1", cwd=tmp_path)
+    assert done.returncode == 1 and done.stdout == "" and list(tmp_path.iterdir()) == []
+    assert len(done.stderr.splitlines()) == 1 and "Discrete(2)" in done.stderr

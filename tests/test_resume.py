@@ -1,0 +1,127 @@
+"""Killing, interrupting, resuming and extending a run."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from helpers import (
+    CHILD_ENV,
+    REPLAYING,
+    RESUMING,
+    ROOT,
+    SMALL,
+    assert_same_model,
+    checkpoint,
+    contents,
+    events,
+    logged,
+    short,
+    train,
+)
+
+
+def start(name, run_dir, flags):
+    """Start a run in a process group of its own, and return once it has a checkpoint."""
+    command = [sys.executable, ROOT / "algos" / f"{name}.py", *shlex.split(flags), "--run-dir", run_dir]
+    process = subprocess.Popen(
+        command,
+        env=CHILD_ENV,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell job ignores it
+    )
+    while not (run_dir / "checkpoint.pt").exists():
+        assert process.poll() is None, process.communicate()[0]
+        time.sleep(0.005)
+    return process
+
+
+@pytest.mark.parametrize("name", REPLAYING)
+@pytest.mark.parametrize("sampler", ["uniform", "proportional", "rank", "lap"])
+def test_kill_and_resume_ends_as_if_left_alone(name, sampler, tmp_path):
+    own = "--env-id Hopper-v4 --noise ou" if name == "ddpg_per" else "--env-id CartPole-v1 --train-every 1"
+    flags = f"{SMALL[name]} {own} --replay {sampler} --buffer-size 150 --resort-every 7 --min-priority 0.1"
+    flags += " --total-timesteps 900 --checkpoint-every 300 --eval-every 200 --eval-episodes 2"
+    killed, alone = tmp_path / "killed", tmp_path / "alone"
+    process = start(name, killed, flags)
+    time.sleep(0.05)
+    process.kill()
+    process.communicate()
+    assert 150 < checkpoint(killed)["replay"]["added"] < 900
+    earlier = {file: data for file, data in contents(killed).items() if "tfevents" in file}
+
+    undisturbed = train(name, alone, flags)
+    time.sleep(1)  # TensorBoard orders event files by the second in their names
+    resumed = train(name, killed, "--resume")
+    assert_same_model(killed, alone)
+    assert resumed["eval_returns"] == undisturbed["eval_returns"]
+    assert [point[::2] for point in resumed["curve"]] == [point[::2] for point in undisturbed["curve"]]
+    assert torch.equal(*(checkpoint(folder)["replay"]["priorities"] for folder in (killed, alone)))
+    assert logged(killed, "train/return") == logged(alone, "train/return")
+    assert earlier.items() <= contents(killed).items()
+
+
+@pytest.mark.parametrize(("name", "own"), [("ddpg_per", ""), ("ppo", "--subprocess-envs")])
+def test_ctrl_c_prints_the_command_to_go_on(name, own, tmp_path):
+    process = start(name, tmp_path, f"{short(name)} {own} --total-timesteps 1e7 --checkpoint-every 200")
+    os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+    output = process.communicate(timeout=60)[0]
+    assert process.returncode == 130 and "Traceback" not in output
+    assert shlex.split(output.splitlines()[-1])[1:] == [
+        str(ROOT / "algos" / f"{name}.py"),
+        "--run-dir",
+        str(tmp_path),
+        "--resume",
+    ]
+    assert checkpoint(tmp_path)["result"]["steps"] >= 200
+
+
+@pytest.mark.parametrize("name", RESUMING)
+def test_a_run_can_be_extended_and_no_schedule_moves_back(name, tmp_path):
+    first = train(name, tmp_path, short(name))
+    time.sleep(1)  # TensorBoard orders event files by the second in their names
+    assert train(name, tmp_path, "--resume") == first
+    with pytest.raises(SystemExit, match="--total-timesteps 200"):
+        train(name, tmp_path, "--resume --total-timesteps 200")
+    longer = train(name, tmp_path, "--resume --total-timesteps 500")
+    assert longer["curve"][:3] == first["curve"] and longer["steps"] == 500 and longer["seconds"] > first["seconds"]
+    args = json.loads((tmp_path / "config.json").read_text())["args"]
+    assert (args["total_timesteps"], args["anneal_steps"], args["hidden"]) == (500, 300, [16])
+    assert [event.step for event in events(tmp_path).Scalars("eval/return")] == [100, 200, 300, 400, 500]
+
+
+@pytest.mark.parametrize("name", RESUMING)
+def test_with_no_checkpoint_yet_resume_starts_from_step_0(name, tmp_path):
+    train(name, tmp_path / "whole", short(name))
+    shutil.copytree(tmp_path / "whole", tmp_path / "early", ignore=shutil.ignore_patterns("*.pt", "result.json"))
+    train(name, tmp_path / "early", "--resume")
+    assert_same_model(tmp_path / "whole", tmp_path / "early")
+
+
+@pytest.mark.parametrize("name", RESUMING)
+def test_a_full_disk_leaves_the_last_checkpoint_whole(name, tmp_path, monkeypatch):
+    def half_save(_, file):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    train(name, tmp_path, short(name))
+    monkeypatch.setattr(torch, "save", half_save)
+    with pytest.raises(SystemExit, match="No space left"):
+        train(name, tmp_path, "--resume --total-timesteps 400")
+    assert checkpoint(tmp_path)["result"]["steps"] == 300
+
+
+@pytest.mark.parametrize("name", RESUMING)
+def test_a_run_saved_in_format_1_still_resumes(name, tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "format1" / name, tmp_path / name)
+    saved = json.loads((folder / "result.json").read_text())
+    assert train(name, folder, f"--resume --total-timesteps {saved['steps'] + 100}")["curve"][:-1] == saved["curve"]

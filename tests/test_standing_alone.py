@@ -1,0 +1,105 @@
+"""Each script stands alone, and the parts that they repeat agree word for word."""
+
+import ast
+import itertools
+import re
+import shutil
+import sys
+import tomllib
+
+import pytest
+from helpers import CHILD_ENV, REPLAYING, ROOT, SCRIPTS, events, python, short, train
+
+SOURCES = {name: (ROOT / "algos" / f"{name}.py").read_text() for name in SCRIPTS}
+POLICY_SEARCH = ["a2c", "cem", "ppo", "reinforce"]
+# A name is the same text in every script that has it, except these, which need agree only within the group.
+VARYING = {
+    "Actor": ["a2c", "reinforce"],
+    "act": ["a2c", "reinforce"],
+    "check_actions": ["a2c", "cem", "reinforce"],
+    "load_policy": ["a2c", "reinforce"],
+    "make_policy": ["a2c", "reinforce"],
+    "to_env_action": POLICY_SEARCH,
+    "Args": [],
+    "td_target": [],
+    "train": [],
+}
+
+
+def definitions(source):
+    lines, nodes = source.splitlines(), [node for node in ast.parse(source).body if hasattr(node, "name")]
+    return {node.name: lines[node.lineno - 1 - len(node.decorator_list) : node.end_lineno] for node in nodes}
+
+
+def imported(source):
+    nodes = list(ast.walk(ast.parse(source)))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    return {name.split(".")[0] for name in names} - sys.stdlib_module_names
+
+
+def test_repeated_parts_agree():
+    for a, b in itertools.combinations(SCRIPTS, 2):
+        first, second = definitions(SOURCES[a]), definitions(SOURCES[b])
+        for name in first.keys() & second.keys():
+            if {a, b} <= set(VARYING.get(name, SCRIPTS)):
+                assert first[name] == second[name], f"{name} differs between {a} and {b}"
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script_names_what_it_imports(name):
+    block = re.match(r"# /// script\n(.*?)# ///\n", SOURCES[name], re.DOTALL)[1]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert tomllib.loads(block.replace("# ", ""))["dependencies"] == project["dependencies"]
+    assert imported(SOURCES[name]) <= {"gymnasium", "numpy", "torch", "tqdm", "tyro", *["common"] * (name in REPLAYING)}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_every_flag_has_a_help_line(name):
+    fields = [line for line in definitions(SOURCES[name])["Args"] if re.match(r"    \w+: ", line)]
+    assert len(fields) > 8 and all("  # " in line for line in fields)
+
+
+def test_common_is_numpy_only():
+    assert set().union(*(imported(path.read_text()) for path in (ROOT / "common").glob("*.py"))) == {"numpy"}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_copy_runs_in_an_empty_folder_on_an_env_in_the_working_directory(name, tmp_path):
+    shutil.copy(ROOT / "algos" / f"{name}.py", tmp_path / "mine.py")
+    if name in REPLAYING:
+        shutil.copytree(ROOT / "common", tmp_path / "common")
+    work = tmp_path / "work"
+    work.mkdir()
+    shutil.copy(ROOT / "tests" / "toy_envs.py", work)
+    options = {"cwd": work, "env": CHILD_ENV | {"PYTHONPATH": ""}}
+    trained = python(tmp_path / "mine.py", flags=f"{short(name)} --run-dir run", **options)
+    assert trained.returncode == 0, trained.stderr
+    played = python(ROOT / "tools" / "play.py", flags="run --script ../mine.py --env-id toy_envs:Cue-v0", **options)
+    assert float(played.stdout.split()[-1]) == float(trained.stdout.split()[-1])
+
+
+def test_the_scripts_run_from_a_wheel(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info"))
+    installed = python(
+        "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "--target", site, source
+    )
+    assert installed.returncode == 0, installed.stderr
+    assert sorted(path.stem for path in (site / "algos").glob("[a-z]*.py")) == SCRIPTS
+    options = {"cwd": tmp_path, "env": CHILD_ENV | {"PYTHONPATH": f"{site}:{ROOT / 'tests'}"}}
+    trained = python("-m", "algos.ddpg_per", flags=f"{short('ddpg_per')} --run-dir run", **options)
+    played = python("-m", "tools.play", flags="run --env-id toy_envs:Cue-v0", **options)
+    assert float(played.stdout.split()[-1]) == float(trained.stdout.split()[-1])
+
+
+@pytest.mark.parametrize("recipe", ["textbook DDPG", "TD3", "classic DDPG+PER"])
+def test_the_recipes_in_the_ddpg_docstring_run(recipe, tmp_path):
+    flags = re.search(rf"    {re.escape(recipe)}\n((?:    .+\n)+)", SOURCES["ddpg_per"])[1].replace("\\", "")
+    flags = flags[flags.index("--") :]
+    train("ddpg_per", tmp_path, f"{flags} --learning-starts 190 --total-timesteps 210 --eval-episodes 1")
+    tags = events(tmp_path).Tags()
+    assert {"loss/actor", "loss/critic", "value/predicted", "replay/sampled_age", "replay/weight"} <= set(
+        tags["scalars"]
+    )
+    assert set(tags["histograms"]) == {"replay/priorities", "replay/counts"}

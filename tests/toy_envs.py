@@ -1,0 +1,121 @@
+"""Tiny envs with known answers. Use them as `--env-id toy_envs:Cue-v0`."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Tuple
+
+# Each action space, and the right action for either cue.
+ACTIONS = {
+    "discrete": (Discrete(2), [0, 1]),
+    "offset": (Discrete(3, start=-1), [1, -1]),
+    "multi": (MultiDiscrete([2, 3], start=[5, -1]), [[5, 1], [6, -1]]),
+    "box": (Box(-1, 1, (1,)), [[-0.5], [0.5]]),
+    "far": (Box(1000, 1010, (1,)), [[1008], [1002]]),
+    "lopsided": (Box(np.array([0.0, -5]), np.array([10.0, 1]), dtype=np.float64), [[3, -1], [7, -3]]),
+    "matrix": (Box(-0.1, 0.3, (2, 2)), [np.zeros((2, 2)), np.full((2, 2), 0.2)]),
+    "integer": (Box(0, 4, (1,), np.int32), [[1], [3]]),
+    "unbounded": (Box(-np.inf, np.inf, (1,)), [[-0.5], [0.5]]),
+    "huge": (Box(-3e38, 3e38, (1,)), [[-0.5], [0.5]]),
+    "binary": (MultiBinary(2), [[0, 1], [1, 0]]),
+}
+# Each observation space, and how it shows a cue.
+OBSERVATIONS = {
+    "vector": (Box(0, 1, (2,)), lambda cue: np.eye(2, dtype=np.float32)[cue]),
+    "distant": (Box(999, 1002, (1,), np.float64), lambda cue: np.array([1000.0 + cue])),
+    "discrete": (Discrete(2, start=3), lambda cue: 3 + cue),
+    "tuple": (Tuple([Discrete(2), Discrete(3)]), lambda cue: (cue, 1)),
+    "grid": (Box(0, 1, (5, 5), np.uint8), lambda cue: np.full((5, 5), cue, np.uint8)),
+    "nested": (
+        Dict(a=Dict(b=MultiBinary(1), c=MultiDiscrete([2, 2])), d=Box(-1, 1, (1,), np.float64)),
+        lambda cue: {"a": {"b": np.array([cue], np.int8), "c": np.array([0, cue])}, "d": np.zeros(1)},
+    ),
+    "sequence": (Sequence(Discrete(2)), lambda cue: (cue,)),
+}
+
+
+class Cue(gym.Env):
+    """Ten steps. Each shows one of two cues and pays 1 for the action that goes with it, so the best return is 10.
+
+    It fails on any action outside its space. `rude` makes it scribble on actions, reuse its
+    observation array and return odd types. `nan` spoils its "obs" or "reward" from its 250th step on.
+    """
+
+    def __init__(self, actions="discrete", observations="vector", rude=False, nan=None):
+        self.action_space, self.answers = ACTIONS[actions]
+        self.observation_space, self.show = OBSERVATIONS[observations]
+        self.rude, self.nan, self.lifetime, self.shared = rude, nan, 0, np.zeros(2, np.float32)
+
+    def observe(self):
+        self.cue = int(self.np_random.integers(2))
+        if self.nan == "obs" and self.lifetime >= 250:
+            return np.full(2, np.nan, np.float32)
+        if self.rude:
+            self.shared[:] = self.show(self.cue)
+            return self.shared
+        return self.show(self.cue)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.steps, self.lifetime = self.steps + 1, self.lifetime + 1
+        miss = np.abs(np.subtract(action, self.answers[self.cue]))
+        if isinstance(self.action_space, Box):
+            reward = float((miss < 0.4 * np.minimum(self.action_space.high / 2 - self.action_space.low / 2, 5)).all())
+        else:
+            reward = float(not miss.any())
+        if self.nan == "reward" and self.lifetime >= 250:
+            reward = np.nan
+        if not self.rude:
+            return self.observe(), reward, self.steps == 10, False, {}
+        if isinstance(action, np.ndarray):
+            action[...] = 0
+        return self.observe(), np.array([reward]), np.bool_(self.steps == 10), False, {"ragged": np.zeros(self.cue + 1)}
+
+
+class StayOrQuit(gym.Env):
+    """Action 0 (or a negative one) pays 1 and goes on; the other pays 3 and terminates. The time limit is 2 steps.
+
+    With gamma 0.9, staying is worth 10 to a learner that bootstraps the limit, and so it scores 2.
+    One that takes the limit for an ending values staying below 3, quits at once and scores 3.
+    """
+
+    observation_space = Box(0, 1, (1,))
+
+    def __init__(self, actions="discrete"):
+        self.action_space = ACTIONS[actions][0]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        quits = bool(np.sum(action) > 0)
+        return np.ones(1, np.float32), 3.0 if quits else 1.0, quits, False, {}
+
+
+class Count(gym.Env):
+    """Shows how many steps the episode has had, pays 1 a step, and never ends by itself."""
+
+    observation_space = Box(0, 10_000, (1,))
+
+    def __init__(self, actions="discrete"):
+        self.action_space = ACTIONS[actions][0]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.full(1, self.steps, np.float32), 1.0, False, False, {}
+
+
+gym.register("Cue-v0", Cue, disable_env_checker=True)
+gym.register("StayOrQuit-v0", StayOrQuit, max_episode_steps=2)
+gym.register("Count-v0", Count, max_episode_steps=3)
+gym.register("Endless-v0", Count)
