@@ -1,0 +1,63 @@
+import json
+
+import numpy as np
+import pytest
+from helpers import ROOT
+
+from tools import report
+
+
+def write_run(folder, seed, scores, **args):
+    folder.mkdir(parents=True)
+    args = {"env_id": "Toy-v0", "seed": seed, "stop_at_return": None, "replay": "lap"} | args
+    (folder / "config.json").write_text(json.dumps({"script": "toy", "args": args}))
+    curve = [[1000 * i, 10 * i, score] for i, score in enumerate(scores, 1)]
+    (folder / "result.json").write_text(json.dumps({"curve": curve}))
+
+
+def test_the_interquartile_mean_drops_a_quarter_at_each_end():
+    assert report.interquartile_mean(np.array([1000, 1, 2, 3, 6, -50, 0, 9])) == 3
+    assert report.interquartile_mean(np.array([1, 2, 6])) == 3
+
+
+def test_the_bootstrap_interval_of_a_mean_is_two_standard_errors():
+    scores = np.array([-1.0, 1] * 200)
+    assert report.interval(scores, lambda x: x.mean(-1)) == pytest.approx((-1.96 / 20, 1.96 / 20), abs=0.005)
+
+
+def test_rows_hold_the_last_evaluation_and_split_by_settings(tmp_path, capsys):
+    write_run(tmp_path / "a", 1, [999, 10])
+    write_run(tmp_path / "b", 2, [999, 20])
+    write_run(tmp_path / "c", 1, [0, 5], replay="rank")
+    write_run(tmp_path / "d", 2, [0, 5], replay="rank")
+    (tmp_path / "d" / "result.json").unlink()
+    report.main(report.Args((tmp_path,), figure=tmp_path / "curves.png"))
+    output = capsys.readouterr()
+    assert "| --replay lap | 2,000 | 20.0 | 15.0 (10.0 to 20.0) | 15.0 (10.0 to 20.0) | 10.0; 20.0 |" in output.out
+    assert "| --replay rank | 2,000 | 20.0 | 5.0 | 5.0 | 5.0 |" in output.out
+    assert "has not finished" in output.err
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_seed_that_never_crosses_still_counts(tmp_path):
+    for seed, scores in enumerate([[7], [0, 0, 9], [0, 0, 0]]):
+        write_run(tmp_path / str(seed), seed, scores, stop_at_return=7)
+    assert "| 7 | 2 of 3 | 3,000 | never | 30.0 | never |" in report.crossings_table(report.read_runs([tmp_path]))
+
+
+def test_a_folder_with_no_run_is_refused(tmp_path):
+    with pytest.raises(SystemExit, match="no run under"):
+        report.main(report.Args((tmp_path,)))
+
+
+def test_only_marked_blocks_are_rewritten(tmp_path):
+    write_run(tmp_path / "a", 1, [42])
+    (tmp_path / "toy.json").write_text(json.dumps(report.read_runs([tmp_path])))
+    page = report.rewrite("before\n<!-- scores toy -->\nstale\n<!-- end -->\nafter\n", tmp_path)
+    assert page.startswith("before\n") and page.endswith("\nafter\n") and "42.0" in page and "stale" not in page
+    assert report.rewrite(page, tmp_path) == page
+
+
+def test_benchmarks_md_is_what_the_results_give():
+    page = (ROOT / "benchmarks.md").read_text()
+    assert "<!-- end -->" in page and report.rewrite(page, ROOT / "results", figures=False) == page

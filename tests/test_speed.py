@@ -1,0 +1,26 @@
+"""That tools/speed.py runs and does its sums. How fast anything is belongs in benchmarks.md."""
+
+import json
+
+import pytest
+from helpers import ROOT, python
+
+from tools import report
+
+
+def test_ratios_are_taken_within_a_round():
+    speed = {"command": "", "commit": "", "cpu": "", "versions": {}}
+    table = report.ratios_table(speed | {"rates": {"x": {"peer": [10, 20, 40], "ours": [30, 40, 40]}}})
+    assert "| x | ours | 40.0 | 2.00 (1.00 to 3.00) |" in table
+
+
+def test_every_side_is_measured_in_every_round(tmp_path):
+    pytest.importorskip("cpprb")
+    pytest.importorskip("stable_baselines3")
+    flags = f"--only ppo replay scaling --rounds 1 --rows 2000 --save {tmp_path}/speed.json"
+    done = python(ROOT / "tools" / "speed.py", flags=flags)
+    assert done.returncode == 0, done.stderr
+    found = json.loads((tmp_path / "speed.json").read_text())
+    assert [len(rates) for sides in found["rates"].values() for rates in sides.values()] == [1] * 6
+    assert [point["rows"] for point in found["scaling"]] == [200, 2000, 20_000] * 2
+    assert 1 < found["scaling"][2]["memory"] < 1.3

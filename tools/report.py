@@ -1,0 +1,270 @@
+"""Tables and curves from runs, and the ones in benchmarks.md.
+
+    python tools/report.py runs/study                      print a table of the runs under it, and draw curves.png
+    python tools/report.py runs/study --save NAME          also keep them in results/NAME.json
+    python tools/report.py                                 rewrite benchmarks.md and its figures from results/
+
+Runs that differ only in their seed make one row. Intervals are 95% percentile bootstraps over seeds; with
+fewer than about ten seeds they are too narrow. The bootstrap is seeded: the same runs give the same text.
+
+In benchmarks.md, whatever lies between `<!-- KIND NAME ... -->` and `<!-- end -->` is rewritten from
+results/NAME.json. The kinds are the keys of BLOCKS, below.
+"""
+
+import json
+import math
+import re
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tyro
+
+ROOT = Path(__file__).resolve().parents[1]
+TD3_STEPS_TO_4000 = 365_000  # on Walker2d: the median of the ten curves in the TD3 authors' repository
+Run = dict[str, Any]
+
+
+@dataclass
+class Args:
+    """Print tables and draw curves from run folders. With no arguments, rewrite benchmarks.md from results/."""
+
+    folders: tyro.conf.Positional[tuple[Path, ...]] = ()  # run folders, or folders to search for them
+    figure: Path = Path("curves.png")  # where their curves are drawn
+    save: str | None = None  # keep the runs as results/SAVE.json
+
+
+# ---- Reading runs
+
+
+def read_runs(folders: Iterable[Path]) -> list[Run]:
+    """The finished runs under the folders, each labelled by what sets it apart from others of its script and env."""
+    runs, settings = [], []
+    for config_file in sorted({path.resolve() for folder in folders for path in folder.rglob("config.json")}):
+        folder = config_file.parent
+        if not (folder / "result.json").exists():
+            print(f"left out, as it has not finished: {folder}", file=sys.stderr)
+            continue
+        try:
+            config, result = json.loads(config_file.read_text()), json.loads((folder / "result.json").read_text())
+            args, record = config["args"], folder / "sweep.json"
+            run = {"script": config["script"], **{key: args[key] for key in ("env_id", "seed", "stop_at_return")}}
+            command = ["python", f"algos/{config['script']}.py", *to_flags(args, set(args) - {"run_dir", "resume"})]
+            run |= {"command": shlex.join(command), "variant": "", "commit": "unknown", "cpu": "unknown"}
+            run |= json.loads(record.read_text()) if record.exists() else {}
+            run["curve"] = [[steps, round(seconds, 2), round(score, 3)] for steps, seconds, score in result["curve"]]
+        except (ValueError, LookupError, TypeError) as error:
+            sys.exit(f"error: cannot read the run in {folder}: {error!r}")
+        runs.append(run)
+        settings.append({key: value for key, value in args.items() if key not in ("seed", "run_dir", "resume")})
+    task = [(run["script"], run["env_id"]) for run in runs]
+    names = [run["variant"] for run in runs]
+    for i, run in enumerate(runs):  # a sweep's name for the variant stands, unless it covers different settings
+        rivals = [j for j in range(len(runs)) if task[j] == task[i] and names[i] in ("", names[j])]
+        differing = {key for j in rivals for key in settings[i] if settings[j].get(key) != settings[i][key]}
+        run["variant"] = " ".join([names[i], *to_flags(settings[i], differing)]).strip() or "default"
+    return runs
+
+
+def to_flags(args: dict[str, Any], keys: set[str]) -> list[str]:
+    words = []
+    for key, value in args.items():
+        if key in keys and isinstance(value, bool):
+            words.append(f"--{'' if value else 'no-'}{key.replace('_', '-')}")
+        elif key in keys:
+            values = value if isinstance(value, list) else [json.dumps(value) if isinstance(value, dict) else value]
+            words += [f"--{key.replace('_', '-')}", *map(str, values)]
+    return words
+
+
+def grouped(runs: list[Run]) -> dict[tuple[str, str, str], list[Run]]:
+    groups: dict[tuple[str, str, str], list[Run]] = {}
+    for run in sorted(runs, key=lambda run: (run["env_id"], run["script"], run["variant"], run["seed"])):
+        groups.setdefault((run["env_id"], run["script"], run["variant"]), []).append(run)
+    return groups
+
+
+# ---- Statistics
+
+
+def interquartile_mean(scores: np.ndarray) -> np.ndarray:
+    """Along the last axis, the mean without the lowest and highest quarter, each rounded down to whole runs."""
+    count = scores.shape[-1]
+    return np.sort(scores)[..., count // 4 : count - count // 4].mean(axis=-1)
+
+
+def interval(scores: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray]) -> tuple[float, float]:
+    low, high = np.percentile(statistic(np.random.default_rng(0).choice(scores, (10_000, len(scores)))), [2.5, 97.5])
+    return low, high
+
+
+def first_crossing(run: Run, threshold: float) -> tuple[float, float]:
+    """The steps and seconds of the first evaluation that reaches the threshold; infinite if none does."""
+    return next(((steps, seconds) for steps, seconds, score in run["curve"] if score >= threshold), (math.inf,) * 2)
+
+
+# ---- Tables
+
+
+def number(value: float) -> str:
+    return "never" if math.isinf(value) else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}"
+
+
+def table(header: str, rows: Iterable[Sequence[Any]]) -> str:
+    lines = [header.split("|"), ["---"] * (header.count("|") + 1), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def method(runs: list[Run]) -> str:
+    """Each row's command and seeds, and where they ran."""
+    lines = []
+    for group in grouped(runs).values():
+        command = re.sub(r" --seed \d+", "", group[0]["command"])
+        lines.append(f"{command} --seed S  # S: {' '.join(str(run['seed']) for run in group)}")
+    commits, cpus = (", ".join(sorted({run[key] for run in runs})) for key in ("commit", "cpu"))
+    return "\n".join([f"<details><summary>Commit {commits}; CPU {cpus}</summary>\n\n```", *lines, "```\n</details>"])
+
+
+def scores_table(runs: list[Run]) -> str:
+    """The last evaluation of runs that went their whole length."""
+    rows = []
+    for key, group in grouped(runs).items():
+        steps, seconds, scores = np.array([run["curve"][-1] for run in group]).T
+        cells = []
+        for statistic in (lambda x: x.mean(axis=-1), interquartile_mean):
+            spread = " ({} to {})".format(*map(number, interval(scores, statistic))) if len(group) > 1 else ""
+            cells.append(number(float(statistic(scores))) + spread)
+        each = "; ".join(map(number, scores))
+        rows.append([*key, number(np.median(steps)), number(np.median(seconds)), *cells, each])
+    return table("Task|Script|Variant|Steps|Seconds|Mean (95%)|Interquartile mean (95%)|Each seed", rows)
+
+
+def crossings_table(runs: list[Run], threshold: float | None = None) -> str:
+    """When runs first reached a return: by default, the one that they were to stop at. A miss counts as never."""
+    rows = []
+    for key, group in grouped(runs).items():
+        goal = group[0]["stop_at_return"] if threshold is None else threshold
+        steps, seconds = np.array([first_crossing(run, goal) for run in group]).T
+        reached = f"{np.isfinite(steps).sum()} of {len(group)}"
+        figures = np.median(steps), steps.max(), np.median(seconds), seconds.max()
+        rows.append([*key, f"{goal:,g}", reached, *map(number, figures)])
+    return table("Task|Script|Variant|First crossing of|Seeds|Median steps|Most|Median seconds|Most", rows)
+
+
+def speed_method(speed: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in speed["versions"].items())
+    return f"`{speed['command']}` at commit {speed['commit']}; CPU {speed['cpu']}; {versions}."
+
+
+def ratios_table(speed: dict[str, Any]) -> str:
+    rows = []
+    for name, sides in speed["rates"].items():
+        for label, rates in sides.items():
+            ratio = np.divide(rates, next(iter(sides.values())))
+            spread = f"{np.median(ratio):.2f} ({ratio.min():.2f} to {ratio.max():.2f})"
+            rows.append([name, label, number(np.median(rates)), "1" if label == next(iter(sides)) else spread])
+    return table("Comparison|Side|Steps a second|Ratio (lowest to highest)", rows) + "\n\n" + speed_method(speed)
+
+
+def scaling_table(speed: dict[str, Any]) -> str:
+    cells = "{sampler}|{rows:,}|{microseconds:,.0f}|{memory:.2f}|{save_seconds:.1f}"
+    rows = [cells.format(**point).split("|") for point in speed["scaling"]]
+    return table("Sampler|Rows|Microseconds a step|Memory over the rows'|Seconds to save", rows)
+
+
+def time_to_walk_table(runs: list[Run], speed: dict[str, Any]) -> str:
+    steps, seconds = np.median([first_crossing(run, 4000) for run in runs], axis=0)
+    theirs = TD3_STEPS_TO_4000 / np.median(speed["rates"]["td3"]["Stable-Baselines3"])
+    rows = [
+        [f"`ddpg_per.py`, median of {len(runs)} seeds", number(steps), number(seconds / 60), f"{theirs / seconds:.1f}"],
+        ["Stable-Baselines3's TD3, an estimate", number(TD3_STEPS_TO_4000), number(theirs / 60), "1"],
+    ]
+    return table("To the first evaluation of 4,000|Steps|Minutes|Times quicker", rows)
+
+
+# ---- Figures
+
+
+def draw(runs: list[Run], path: Path) -> None:
+    """A row of panels for each task. Thin lines are seeds, and a thick one their mean, as far as all of them go."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        sys.exit('error: curves need the plot extra: in the plainrl folder, pip install ".[plot]"')
+    groups = grouped(runs)
+    tasks, kinds = sorted({key[0] for key in groups}), sorted({key[1:] for key in groups})
+    figure = Figure(figsize=(10, 3.4 * len(tasks)), layout="constrained")
+    panels = figure.subplots(len(tasks), 2, squeeze=False, sharey="row")
+    for (env_id, script, variant), group in groups.items():
+        curves = [np.array(run["curve"]) / [1000, 60, 1] for run in group]
+        mean = np.mean([curve[: min(map(len, curves))] for curve in curves], axis=0)
+        colour, label = f"C{kinds.index((script, variant))}", f"{script}, {variant} (n = {len(group)})"
+        for x, panel in enumerate(panels[tasks.index(env_id)]):
+            for curve in curves:
+                panel.plot(curve[:, x], curve[:, 2], color=colour, alpha=0.35, linewidth=0.8)
+            panel.plot(mean[:, x], mean[:, 2], ".-", color=colour, linewidth=2, label=label)
+            panel.set(title=env_id, xlabel=("thousands of steps", "minutes of training")[x])
+            panel.grid(True, alpha=0.3)
+    for panel in panels[:, 0]:
+        panel.set_ylabel("evaluation return")
+        panel.legend(fontsize="small")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)
+
+
+# ---- The page
+
+BLOCKS: dict[str, Callable[..., str]] = {
+    "scores": lambda runs: scores_table(runs) + "\n\n" + method(runs),
+    "crossings": lambda runs: crossings_table(runs) + "\n\n" + method(runs),
+    "crossings-4000": lambda runs: crossings_table(runs, 4000),
+    "time-to-walk": time_to_walk_table,
+    "ratios": ratios_table,
+    "scaling": scaling_table,
+}
+
+
+def rewrite(page: str, results: Path, figures: bool = True) -> str:
+    """The page with each marked block made afresh. A block of kind `curves` also redraws results/NAME.png."""
+
+    def block(match: re.Match) -> str:
+        kind, *names = match[1].split()
+        data = [json.loads((results / f"{name}.json").read_text()) for name in names]
+        if kind == "curves" and figures:
+            draw(data[0], results / f"{names[0]}.png")
+        text = f"![Learning curves](results/{names[0]}.png)" if kind == "curves" else BLOCKS[kind](*data)
+        return f"<!-- {match[1]} -->\n{text}\n\n<!-- end -->"
+
+    return re.sub(r"<!-- (\S+ [^>]+) -->\n.*?<!-- end -->", block, page, flags=re.DOTALL)
+
+
+def main(args: Args) -> None:
+    if not args.folders:
+        if args.save:
+            sys.exit(f"error: --save {args.save} needs run folders")
+        page = ROOT / "benchmarks.md"
+        page.write_text(rewrite(page.read_text(), ROOT / "results"))
+        return
+    for folder in args.folders:
+        if not any(folder.rglob("config.json")):
+            sys.exit(f"error: there is no run under {folder}")
+    runs = read_runs(args.folders) or sys.exit("error: none of the runs has finished")
+    for make_table, stopping in ((scores_table, False), (crossings_table, True)):
+        if chosen := [run for run in runs if (run["stop_at_return"] is not None) == stopping]:
+            print(make_table(chosen), end="\n\n")
+    if args.save:
+        lines = ",\n".join(json.dumps(run) for group in grouped(runs).values() for run in group)
+        (ROOT / "results" / f"{args.save}.json").write_text(f"[\n{lines}\n]\n")
+    draw(runs, args.figure)
+    print(f"curves are in {args.figure}")
+
+
+if __name__ == "__main__":
+    try:
+        main(tyro.cli(Args))
+    except OSError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,163 @@
+"""Run scripts over envs, seeds and variants. Flags after -- go to every run.
+
+    python tools/sweep.py --out runs/study --scripts ddpg_per --env-ids Hopper-v4 Walker2d-v4 --seeds 1 2 3 \\
+        --variants "lap=--replay lap" "uniform=--replay uniform" --cores 2 -- --total-timesteps 1e5
+
+Give the same command again to go on: finished runs are skipped and interrupted ones resumed. One whose
+script cannot resume starts again, and its old folder is kept as NAME.interrupted-N. A failed run is
+reported and the rest carry on. Each folder also gets log.txt, and sweep.json with the command, commit and CPU.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+from tools.provenance import ROOT, commit, cpu
+
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+@dataclass
+class Job:
+    script: Path
+    variant: str
+    flags: list[str]
+    folder: Path
+
+    def described(self) -> str:
+        """The command without anything particular to this machine."""
+        script = f"algos/{self.script.name}" if self.script.parent == ROOT / "algos" else self.script.name
+        return shlex.join(["python", script, *self.flags])
+
+    def state(self) -> str:
+        """One of new, finished, resume, restart, and clash: a run with other flags is in its place."""
+        if not (self.folder / "config.json").exists():
+            return "new"
+        try:
+            record = self.folder / "sweep.json"
+            if record.exists() and json.loads(record.read_text())["command"] != self.described():
+                return "clash"
+            if (self.folder / "result.json").exists():
+                return "finished"
+            return "resume" if "resume" in json.loads((self.folder / "config.json").read_text())["args"] else "restart"
+        except (ValueError, LookupError):
+            return "clash"
+
+    def command(self) -> list[str]:
+        flags = ["--resume"] if self.state() == "resume" else self.flags
+        return [sys.executable, str(self.script), *flags, "--run-dir", str(self.folder)]
+
+    def set_aside_as(self) -> Path:
+        names = (self.folder.with_name(f"{self.folder.name}.interrupted-{n}") for n in itertools.count(1))
+        return next(name for name in names if not name.exists())
+
+    def start(self) -> subprocess.Popen:
+        if self.state() == "restart":
+            self.folder.rename(self.set_aside_as())
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if self.state() == "new":
+            record = {"command": self.described(), "variant": self.variant, "commit": commit(), "cpu": cpu()}
+            (self.folder / "sweep.json").write_text(json.dumps(record))
+        with open(self.folder / "log.txt", "a") as log:
+            return subprocess.Popen(self.command(), stdout=log, stderr=log, env=ONE_THREAD | dict(os.environ))
+
+
+def parse(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, required=True, help="the folder that holds the runs' folders")
+    parser.add_argument("--scripts", nargs="+", required=True, help="names in algos/, or paths to your own copies")
+    parser.add_argument("--env-ids", nargs="+", required=True, help="Gymnasium ids")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1], help="default: 1")
+    parser.add_argument("--variants", nargs="+", default=["default="], metavar="NAME=FLAGS", help="settings to compare")
+    parser.add_argument("--cores", type=int, default=1, help="runs at a time, with one thread each; default: 1")
+    parser.add_argument("--print-commands", action="store_true", help="run nothing; print a line per unfinished run")
+    split = argv.index("--") if "--" in argv else len(argv)
+    args, shared = parser.parse_args(argv[:split]), argv[split + 1 :]
+    if args.cores < 1:
+        parser.error(f"--cores {args.cores} must be at least 1")
+
+    jobs: list[Job] = []
+    for seed, name, env_id, variant in itertools.product(args.seeds, args.scripts, args.env_ids, args.variants):
+        script = Path(name).resolve() if name.endswith(".py") else ROOT / "algos" / f"{name}.py"
+        if not script.is_file():
+            parser.error(f"--scripts {name}: there is no {script}")
+        if not re.match(r"\w[\w.-]*=", variant):
+            parser.error(f"--variants {variant}: write it as NAME=FLAGS, such as 'rank=--replay rank'")
+        label, own = variant.split("=", 1)
+        try:
+            flags = [*shared, *shlex.split(own)]
+        except ValueError as error:
+            parser.error(f"--variants {variant}: {error}")
+        if taken := {"--env-id", "--seed", "--run-dir", "--resume"} & {flag.split("=")[0] for flag in flags}:
+            parser.error(f"the sweep sets {min(taken)} itself")
+        folder = args.out / re.sub(r"[^\w.-]", "-", f"{script.stem}_{env_id}_{label}_seed{seed}")
+        if any(job.folder == folder for job in jobs):
+            parser.error(f"two runs would share {folder}")
+        jobs.append(Job(script, label, ["--env-id", env_id, *flags, "--seed", str(seed)], folder))
+    return args, jobs
+
+
+def run_all(jobs: list[Job], cores: int) -> int:
+    """Returns how many failed."""
+    waiting, failed = [job for job in jobs if job.state() != "finished"], 0
+    running: dict[subprocess.Popen, Job] = {}
+    with tqdm(total=len(jobs), initial=len(jobs) - len(waiting), unit="run", disable=None) as bar:
+        try:
+            while waiting or running:
+                while waiting and len(running) < cores:
+                    job = waiting.pop(0)
+                    running[job.start()] = job
+                time.sleep(0.1)
+                for process in [process for process in running if process.poll() is not None]:
+                    job = running.pop(process)
+                    if process.returncode:
+                        failed += 1
+                        tail = (job.folder / "log.txt").read_text(errors="replace").splitlines()[-6:]
+                        tqdm.write(
+                            "\n  ".join([f"failed: {job.folder} (exit {process.returncode})", *tail]), sys.stderr
+                        )
+                    else:
+                        score = json.loads((job.folder / "result.json").read_text())["eval_return"]
+                        tqdm.write(f"finished: {job.folder}  {score:.1f}")
+                    bar.update()
+        finally:
+            for process in running:
+                process.terminate()
+                process.wait()
+    return failed
+
+
+def main(argv: list[str]) -> int:
+    args, jobs = parse(argv)
+    if clashes := [job.folder for job in jobs if job.state() == "clash"]:
+        sys.exit(f"error: {clashes[0]} holds a run with other flags. Choose another --out or variant name")
+    if args.print_commands:
+        for job in jobs:
+            if job.state() != "finished":
+                move = shlex.join(["mv", str(job.folder), str(job.set_aside_as())]) + " && "
+                print(move * (job.state() == "restart") + shlex.join(job.command()))
+        return 0
+    try:
+        failed = run_all(jobs, args.cores)
+    except KeyboardInterrupt:
+        print("stopped; the same command goes on from here", file=sys.stderr)
+        return 130
+    except OSError as error:
+        sys.exit(f"error: --out {args.out}: {error}")
+    print(f"{len(jobs) - failed} of {len(jobs)} runs finished")
+    return int(failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
