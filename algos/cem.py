@@ -16,9 +16,11 @@ The extra noise keeps the Gaussian from shrinking before it has found anything: 
 "Learning Tetris using the noisy cross-entropy method". The policy that is evaluated and saved is the mean.
 """
 
+import copy
 import json
 import math
 import os
+import random
 import re
 import shlex
 import sys
@@ -57,7 +59,7 @@ class Args:
 
     env_id: str = "CartPole-v1"  # a Gymnasium id, or my_module:MyEnv-v0
     env_kwargs: Json = field(default_factory=dict)  # for gym.make; max_episode_steps is 10000 if the env has none
-    seed: int = 1  # seeds everything but the evaluation episodes, which are always the same
+    seed: int = 1  # seeds the training run; evaluation has fixed seeds of its own
     total_timesteps: Count = 300_000  # env steps to train for
     run_dir: Path | None = None  # where the run is saved; None is a new folder under ./runs
     eval_every: Count = 10_000  # steps between evaluations
@@ -116,8 +118,6 @@ def to_env_action(space: Any, action: np.ndarray) -> Any:
     if isinstance(space, gym.spaces.Discrete):
         return int(space.start) + action.item()
     action = finite(action, "an action").reshape(space.shape)
-    if isinstance(space, gym.spaces.MultiDiscrete):
-        return (action + space.start).astype(space.dtype)
     low, high = space.low.astype(float), space.high.astype(float)
     bounded = (radius := high / 2 - low / 2) < 1e8
     scale = np.where(bounded, radius, 1)
@@ -193,11 +193,11 @@ def load_checkpoint(run_dir: Path, **parts: Any) -> dict[str, Any]:
     with refusing(f"--run-dir {run_dir}: cannot load checkpoint.pt"):
         if zipfile.ZipFile(run_dir / "checkpoint.pt").testzip():  # torch.load does not look at the checksums
             raise ValueError("it is damaged")
-        checkpoint = torch.load(run_dir / "checkpoint.pt", "cpu", weights_only=True, mmap=os.name == "posix")
+        checkpoint = torch.load(run_dir / "checkpoint.pt", "cpu", weights_only=True, mmap=True)
         if (checkpoint["script"], checkpoint["format"]) != (SCRIPT, CHECKPOINT_FORMAT):
             raise ValueError(f"it is from {checkpoint['script']}, in format {checkpoint['format']}")
-        for name, part in parts.items():
-            part.load_state_dict(checkpoint[name])
+        for name, part in parts.items():  # an optimizer would keep the mapped file's tensors; a replay copies its own
+            part.load_state_dict(checkpoint[name] if name == "replay" else copy.deepcopy(checkpoint[name]))
         return checkpoint
 
 
@@ -209,12 +209,14 @@ class Run:
         self.folder = Path(args.run_dir or f"runs/{name}_{os.urandom(3).hex()}")
         self.args, self.rng, self.parts, self.total = args, rng, parts, args.total_timesteps or 0
         self.result: dict[str, Any] = {"steps": 0, "seconds": 0.0, "eval_return": -math.inf, "curve": []}
+        random.seed(args.seed)  # for envs that draw from the global generators
+        np.random.seed(args.seed % 2**32)
         with refusing(f"--run-dir {self.folder}"):
             if not getattr(args, "resume", False):
                 if any((self.folder / file).exists() for file in ("config.json", "checkpoint.pt", "result.json")):
                     raise ValueError("it holds a run already" + hasattr(args, "resume") * "; --resume goes on with it")
                 self.folder.mkdir(parents=True, exist_ok=True)
-            elif (self.folder / "checkpoint.pt").exists():
+            elif (self.folder / "checkpoint.pt").exists() or (self.folder / "result.json").exists():
                 checkpoint = load_checkpoint(self.folder, **parts)
                 self.result, rng.bit_generator.state = checkpoint["result"], checkpoint["rng"]
         used = [sys.modules[name] for name in ("gymnasium", "mujoco", "numpy", "torch") if name in sys.modules]

@@ -42,6 +42,7 @@ import copy
 import json
 import math
 import os
+import random
 import re
 import shlex
 import sys
@@ -49,7 +50,7 @@ import time
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -87,7 +88,7 @@ class Args:
 
     env_id: str = "Pendulum-v1"  # a Gymnasium id, or my_module:MyEnv-v0
     env_kwargs: Json = field(default_factory=dict)  # for gym.make; max_episode_steps is 10000 if the env has none
-    seed: int = 1  # seeds everything but the evaluation episodes, which are always the same
+    seed: int = 1  # seeds the training run; evaluation has fixed seeds of its own
     total_timesteps: Count | None = None  # env steps to train for; None is 200k, or with --resume the run's own
     run_dir: Path | None = None  # where the run is saved; None is a new folder under ./runs
     eval_every: Count = 10_000  # steps between evaluations
@@ -101,7 +102,7 @@ class Args:
     hidden: tuple[int, ...] = (256, 256)  # layer sizes of the actor and of each critic
     layer_norm: bool = True  # LayerNorm in the critics, which keeps Q from running away
     normalize_obs: bool = True  # standardise observations by their running mean and variance
-    precision: Literal["auto", "fp32", "bf16"] = "auto"  # of hidden layers in updates; auto is bf16 where native
+    precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 for hidden layers of 256 up, on CPUs with it
 
     gamma: float = 0.99  # discount per step
     n_step: int = 3  # rewards summed before the target bootstraps
@@ -206,22 +207,23 @@ class MLP(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes))
         # Looked up once: at these sizes, going through each nn.Linear costs as much as its arithmetic.
-        *self.hidden, self.head = [tuple(layer.parameters()) for layer in self.layers]
+        *self.hidden, self.head = [tuple[Tensor, ...](layer.parameters()) for layer in self.layers]
         self.layer_norm, self.bf16 = layer_norm, bf16
 
     def forward(self, x: Tensor) -> Tensor:
-        # Acting gains nothing from bfloat16, and in the head it would round a value of 300 to the nearest 2.
-        bf16 = self.bf16 and not torch.is_inference_mode_enabled()
-        with torch.autocast(x.device.type, torch.bfloat16) if bf16 else nullcontext():
-            for weight, bias in self.hidden:
-                x = F.linear(x, weight, bias)
-                x = (torch.layer_norm(x, x.shape[-1:]) if self.layer_norm else x).relu_()
+        for depth, (weight, bias) in enumerate(self.hidden):
+            # bfloat16 rounds 300 to the nearest 2, so it is kept from the inputs and outputs. Acting has no use for it.
+            if self.bf16 and depth and not torch.is_inference_mode_enabled():
+                x, weight, bias = x.bfloat16(), weight.bfloat16(), bias.bfloat16()
+            x = F.linear(x, weight, bias)
+            x = (torch.layer_norm(x, x.shape[-1:]) if self.layer_norm else x).relu_()
         return F.linear(x.float(), *self.head)
 
 
 def use_bf16(args: Args) -> bool:
+    """Without the processor's own instructions bfloat16 is slower, and small layers do not repay the conversions."""
     native = args.device == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-    return args.precision == "bf16" or (args.precision == "auto" and native)
+    return args.precision == "bf16" or (args.precision == "auto" and native and max(args.hidden, default=0) >= 256)
 
 
 class Networks(nn.Module):
@@ -387,11 +389,11 @@ def load_checkpoint(run_dir: Path, **parts: Any) -> dict[str, Any]:
     with refusing(f"--run-dir {run_dir}: cannot load checkpoint.pt"):
         if zipfile.ZipFile(run_dir / "checkpoint.pt").testzip():  # torch.load does not look at the checksums
             raise ValueError("it is damaged")
-        checkpoint = torch.load(run_dir / "checkpoint.pt", "cpu", weights_only=True, mmap=os.name == "posix")
+        checkpoint = torch.load(run_dir / "checkpoint.pt", "cpu", weights_only=True, mmap=True)
         if (checkpoint["script"], checkpoint["format"]) != (SCRIPT, CHECKPOINT_FORMAT):
             raise ValueError(f"it is from {checkpoint['script']}, in format {checkpoint['format']}")
-        for name, part in parts.items():
-            part.load_state_dict(checkpoint[name])
+        for name, part in parts.items():  # an optimizer would keep the mapped file's tensors; a replay copies its own
+            part.load_state_dict(checkpoint[name] if name == "replay" else copy.deepcopy(checkpoint[name]))
         return checkpoint
 
 
@@ -411,12 +413,14 @@ class Run:
         self.folder = Path(args.run_dir or f"runs/{name}_{os.urandom(3).hex()}")
         self.args, self.rng, self.parts, self.total = args, rng, parts, args.total_timesteps or 0
         self.result: dict[str, Any] = {"steps": 0, "seconds": 0.0, "eval_return": -math.inf, "curve": []}
+        random.seed(args.seed)  # for envs that draw from the global generators
+        np.random.seed(args.seed % 2**32)
         with refusing(f"--run-dir {self.folder}"):
             if not getattr(args, "resume", False):
                 if any((self.folder / file).exists() for file in ("config.json", "checkpoint.pt", "result.json")):
                     raise ValueError("it holds a run already" + hasattr(args, "resume") * "; --resume goes on with it")
                 self.folder.mkdir(parents=True, exist_ok=True)
-            elif (self.folder / "checkpoint.pt").exists():
+            elif (self.folder / "checkpoint.pt").exists() or (self.folder / "result.json").exists():
                 checkpoint = load_checkpoint(self.folder, **parts)
                 self.result, rng.bit_generator.state = checkpoint["result"], checkpoint["rng"]
         used = [sys.modules[name] for name in ("gymnasium", "mujoco", "numpy", "torch") if name in sys.modules]

@@ -20,9 +20,11 @@ statistics that are brought up to date once a rollout, and the actor and the cri
 --resume restarts the episodes in flight and drops the unfinished rollout.
 """
 
+import copy
 import json
 import math
 import os
+import random
 import re
 import shlex
 import sys
@@ -65,7 +67,7 @@ class Args:
 
     env_id: str = "CartPole-v1"  # a Gymnasium id, or my_module:MyEnv-v0
     env_kwargs: Json = field(default_factory=dict)  # for gym.make; max_episode_steps is 10000 if the env has none
-    seed: int = 1  # seeds everything but the evaluation episodes, which are always the same
+    seed: int = 1  # seeds the training run; evaluation has fixed seeds of its own
     total_timesteps: Count | None = None  # env steps to train for; None is 200k, or with --resume the run's own
     run_dir: Path | None = None  # where the run is saved; None is a new folder under ./runs
     eval_every: Count = 10_000  # steps between evaluations
@@ -177,6 +179,7 @@ class PolicyView(gym.Wrapper):
 @contextmanager
 def parallel_envs(args: Args) -> Iterator[gym.vector.VectorEnv]:
     """Envs that never reset themselves, so that `step` always returns the true next observation."""
+    warnings.filterwarnings("ignore", "(?s).*(FloatingPointError|Shutting it down|back to the main)")  # Run reports it
     vector_env = gym.vector.AsyncVectorEnv if args.subprocess_envs else gym.vector.SyncVectorEnv
     envs = vector_env([partial(PolicyView, args)] * args.num_envs, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
     try:
@@ -396,11 +399,11 @@ def load_checkpoint(run_dir: Path, **parts: Any) -> dict[str, Any]:
     with refusing(f"--run-dir {run_dir}: cannot load checkpoint.pt"):
         if zipfile.ZipFile(run_dir / "checkpoint.pt").testzip():  # torch.load does not look at the checksums
             raise ValueError("it is damaged")
-        checkpoint = torch.load(run_dir / "checkpoint.pt", "cpu", weights_only=True, mmap=os.name == "posix")
+        checkpoint = torch.load(run_dir / "checkpoint.pt", "cpu", weights_only=True, mmap=True)
         if (checkpoint["script"], checkpoint["format"]) != (SCRIPT, CHECKPOINT_FORMAT):
             raise ValueError(f"it is from {checkpoint['script']}, in format {checkpoint['format']}")
-        for name, part in parts.items():
-            part.load_state_dict(checkpoint[name])
+        for name, part in parts.items():  # an optimizer would keep the mapped file's tensors; a replay copies its own
+            part.load_state_dict(checkpoint[name] if name == "replay" else copy.deepcopy(checkpoint[name]))
         return checkpoint
 
 
@@ -420,12 +423,14 @@ class Run:
         self.folder = Path(args.run_dir or f"runs/{name}_{os.urandom(3).hex()}")
         self.args, self.rng, self.parts, self.total = args, rng, parts, args.total_timesteps or 0
         self.result: dict[str, Any] = {"steps": 0, "seconds": 0.0, "eval_return": -math.inf, "curve": []}
+        random.seed(args.seed)  # for envs that draw from the global generators
+        np.random.seed(args.seed % 2**32)
         with refusing(f"--run-dir {self.folder}"):
             if not getattr(args, "resume", False):
                 if any((self.folder / file).exists() for file in ("config.json", "checkpoint.pt", "result.json")):
                     raise ValueError("it holds a run already" + hasattr(args, "resume") * "; --resume goes on with it")
                 self.folder.mkdir(parents=True, exist_ok=True)
-            elif (self.folder / "checkpoint.pt").exists():
+            elif (self.folder / "checkpoint.pt").exists() or (self.folder / "result.json").exists():
                 checkpoint = load_checkpoint(self.folder, **parts)
                 self.result, rng.bit_generator.state = checkpoint["result"], checkpoint["rng"]
         used = [sys.modules[name] for name in ("gymnasium", "mujoco", "numpy", "torch") if name in sys.modules]

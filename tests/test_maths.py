@@ -100,7 +100,7 @@ def test_the_normaliser_matches_numpy():
 
 def test_bfloat16_is_for_hidden_layers_in_updates_only():
     torch.manual_seed(0)
-    net, x = ddpg_per.MLP([4, 32, 1], True, bf16=True), torch.randn(8, 4)
+    net, x = ddpg_per.MLP([4, 32, 32, 1], True, bf16=True), torch.randn(8, 4)
     net.layers[-1].bias.data += 300
     with torch.inference_mode():
         single = net(x[0])
@@ -110,7 +110,14 @@ def test_bfloat16_is_for_hidden_layers_in_updates_only():
     assert torch.equal(single, net(x[0]))
 
 
-@pytest.mark.parametrize("module", [ddpg_per, reinforce])
+def test_bfloat16_does_not_round_the_inputs():
+    net = ddpg_per.MLP([1, 1, 1, 1], False, bf16=True)
+    for layer, bias in zip(net.layers, [-1000, 0, 0], strict=True):
+        layer.weight.data[:], layer.bias.data[:] = 1, bias
+    assert net(tensor([[1001.0]])).item() == 1
+
+
+@pytest.mark.parametrize("module", [ddpg_per, ppo, reinforce])
 def test_a_lopsided_box_is_scaled_by_dimension(module):
     box = Box(np.float32([0, -5]), np.float32([10, 1]))
     actions = [module.to_env_action(box, np.float32(a)).tolist() for a in ([0, 0], [0.5, 0.5], [-1, 7])]
@@ -168,6 +175,11 @@ def test_states_are_numbered_once_each():
 def test_bins_of_an_unbounded_box(limits, expected):
     _, number = tabular_q.number_states(Box(-np.inf, np.inf, (1,)), tabular_q.Args(bins=4, **limits))
     assert [number(np.array([x])) for x in (-99, -1, 0.3, 1, 99)] == expected
+
+
+def test_a_small_integer_box_has_a_state_for_each_value():
+    states, number = tabular_q.number_states(Box(-1, 8, (2,), np.int8), tabular_q.Args())
+    assert states == 100 and [number(np.array([a, b])) for a in range(-1, 9) for b in range(-1, 9)] == list(range(100))
 
 
 def test_rewards_to_go():

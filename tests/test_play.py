@@ -73,7 +73,7 @@ def test_a_missing_extra_says_how_to_install_it(run, monkeypatch):
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Hopper-v4"])
 def test_video_needs_no_display(env_id, tmp_path):
     result = train("cem", tmp_path, f"{short('cem')} --env-id {env_id} --env-kwargs '{{\"max_episode_steps\": 20}}'")
-    for video in (tmp_path / "first.mp4", tmp_path / "second.mp4"):
+    for video in (tmp_path / "first.mp4", tmp_path / "second.gif"):
         done = python(PLAY, tmp_path, "--video", video, env=HEADLESS)
         if env_id == "Hopper-v4" and sys.platform == "linux" and not ctypes.util.find_library("EGL"):
             assert "apt install" in done.stderr and "Traceback" not in done.stderr

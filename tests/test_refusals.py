@@ -103,6 +103,7 @@ def flip_a_weight(path):
     "damage",
     [
         flip_a_weight,
+        lambda path: path.unlink(),  # of a finished run, whose result must not be lost
         lambda path: path.write_bytes(path.read_bytes()[:2000]),
         lambda path: torch.save(torch.load(path) | {"script": "another"}, path),
         lambda path: torch.save(torch.load(path) | {"format": 99}, path),

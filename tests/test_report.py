@@ -34,7 +34,7 @@ def test_rows_hold_the_last_evaluation_and_split_by_settings(tmp_path, capsys):
     report.main(report.Args((tmp_path,), figure=tmp_path / "curves.png"))
     output = capsys.readouterr()
     assert "| --replay lap | 2,000 | 20.0 | 15.0 (10.0 to 20.0) | 15.0 (10.0 to 20.0) | 10.0; 20.0 |" in output.out
-    assert "| --replay rank | 2,000 | 20.0 | 5.0 | 5.0 | 5.0 |" in output.out
+    assert "| --replay rank | 2,000 | 20.0 | 5.00 | 5.00 | 5.00 |" in output.out
     assert "has not finished" in output.err
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
@@ -43,6 +43,10 @@ def test_a_seed_that_never_crosses_still_counts(tmp_path):
     for seed, scores in enumerate([[7], [0, 0, 9], [0, 0, 0]]):
         write_run(tmp_path / str(seed), seed, scores, stop_at_return=7)
     assert "| 7 | 2 of 3 | 3,000 | never | 30.0 | never |" in report.crossings_table(report.read_runs([tmp_path]))
+
+
+def test_small_scores_keep_their_digits():
+    assert [report.number(x) for x in (-0.04, 0.75, 99.97, 4321.5)] == ["-0.0400", "0.750", "100", "4,322"]
 
 
 def test_a_folder_with_no_run_is_refused(tmp_path):

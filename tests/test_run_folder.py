@@ -60,6 +60,12 @@ def test_the_seed_decides_the_run_and_evaluation_does_not(name, tmp_path):
 
 
 @every_script
+def test_the_seed_reaches_an_env_that_uses_the_global_generators(name, tmp_path):
+    first, second = (train(name, tmp_path / folder, f"{short(name)} {toy(name, 'Careless-v0')}") for folder in "ab")
+    assert first["eval_returns"] == second["eval_returns"]
+
+
+@every_script
 def test_stop_at_return_ends_at_the_first_evaluation_that_reaches_it(name, tmp_path):
     result = train(name, tmp_path, f"{short(name)} {toy(name, 'Count-v0')} --stop-at-return 3")
     assert result["steps"] == checkpoint(tmp_path)["result"]["steps"] == 100

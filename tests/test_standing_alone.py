@@ -11,7 +11,6 @@ import pytest
 from helpers import CHILD_ENV, REPLAYING, ROOT, SCRIPTS, events, python, short, train
 
 SOURCES = {name: (ROOT / "algos" / f"{name}.py").read_text() for name in SCRIPTS}
-POLICY_SEARCH = ["a2c", "cem", "ppo", "reinforce"]
 # A name is the same text in every script that has it, except these, which need agree only within the group.
 VARYING = {
     "Actor": ["a2c", "reinforce"],
@@ -19,7 +18,7 @@ VARYING = {
     "check_actions": ["a2c", "cem", "reinforce"],
     "load_policy": ["a2c", "reinforce"],
     "make_policy": ["a2c", "reinforce"],
-    "to_env_action": POLICY_SEARCH,
+    "to_env_action": ["a2c", "cem", "reinforce"],
     "Args": [],
     "td_target": [],
     "train": [],

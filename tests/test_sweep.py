@@ -73,6 +73,8 @@ def test_printed_commands_do_the_unfinished_work(run, tmp_path, capsys):
     for line in lines:
         subprocess.run(line, shell=True, check=True)
     assert run("--seeds 1 2 3") == (0, [])
+    with pytest.raises(SystemExit, match="other flags"):
+        run("--seeds 3 -- --x")
 
 
 @pytest.mark.parametrize("flags", ["--cores 0", "--variants nameless", "--seeds 1 1", "--scripts nope", "-- --seed 4"])

@@ -1,5 +1,7 @@
 """Tiny envs with known answers. Use them as `--env-id toy_envs:Cue-v0`."""
 
+import random
+
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Tuple
@@ -24,7 +26,7 @@ OBSERVATIONS = {
     "distant": (Box(999, 1002, (1,), np.float64), lambda cue: np.array([1000.0 + cue])),
     "discrete": (Discrete(2, start=3), lambda cue: 3 + cue),
     "tuple": (Tuple([Discrete(2), Discrete(3)]), lambda cue: (cue, 1)),
-    "grid": (Box(0, 1, (5, 5), np.uint8), lambda cue: np.full((5, 5), cue, np.uint8)),
+    "grid": (Box(0, 255, (5, 5), np.uint8), lambda cue: np.full((5, 5), cue, np.uint8)),
     "nested": (
         Dict(a=Dict(b=MultiBinary(1), c=MultiDiscrete([2, 2])), d=Box(-1, 1, (1,), np.float64)),
         lambda cue: {"a": {"b": np.array([cue], np.int8), "c": np.array([0, cue])}, "d": np.zeros(1)},
@@ -115,6 +117,14 @@ class Count(gym.Env):
         return np.full(1, self.steps, np.float32), 1.0, False, False, {}
 
 
+class Careless(Count):
+    """Draws from the global generators, as home-made envs often do."""
+
+    def step(self, action):
+        return super().step(action)[0], np.random.rand() + random.random(), False, False, {}
+
+
+gym.register("Careless-v0", Careless, max_episode_steps=3)
 gym.register("Cue-v0", Cue, disable_env_checker=True)
 gym.register("StayOrQuit-v0", StayOrQuit, max_episode_steps=2)
 gym.register("Count-v0", Count, max_episode_steps=3)

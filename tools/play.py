@@ -34,7 +34,7 @@ class Args:
     script: Path | None = None  # the script that made the run, if it is your own copy
     env_id: str | None = None  # the run's env id again, if it imports a module, as my_module:MyEnv-v0 does
     episodes: int | None = None  # how many to play; None is as many as the run's evaluations had
-    video: Path | None = None  # record to this file, such as walk.mp4; needs no display
+    video: Path | None = None  # record to this .mp4 or .gif file; needs no display
     video_episodes: int = 1  # how many of the episodes to record
     window: bool = False  # show the episodes live
 
@@ -42,6 +42,8 @@ class Args:
         for flag, value in (("--episodes", self.episodes), ("--video-episodes", self.video_episodes)):
             if value is not None and value < 1:
                 raise ValueError(f"{flag} {value} must be at least 1")
+        if self.video and self.video.suffix not in (".mp4", ".gif"):
+            raise ValueError(f"--video {self.video} must end in .mp4 or .gif")
         if self.video and self.window:
             raise ValueError("choose one of --video and --window")
 
@@ -64,6 +66,8 @@ def import_script(path: Path) -> ModuleType:
     sys.path.insert(0, str(path.resolve().parent))  # as when it is run, so that it finds a `common` beside it
     sys.modules[spec.name] = script = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(script)
+    if not hasattr(script, "load_policy"):
+        sys.exit(f"error: --script {path} is not a training script: it has no load_policy")
     return script
 
 
@@ -93,7 +97,9 @@ class Recorder(gym.Wrapper):
                 import imageio.v2 as imageio
 
                 self.path.parent.mkdir(parents=True, exist_ok=True)
-                self.file = imageio.get_writer(self.path, fps=self.rate, macro_block_size=2)
+                gif: dict[str, Any] = {"duration": 1000 / self.rate, "loop": 0}
+                mp4: dict[str, Any] = {"fps": self.rate, "macro_block_size": 2}
+                self.file = imageio.get_writer(self.path, **gif if self.path.suffix == ".gif" else mp4)
             self.file.append_data(frame if frame.dtype == np.uint8 else (255 * frame.clip(0, 1)).astype(np.uint8))
         except (OSError, ValueError, TypeError) as error:
             sys.exit(f"error: --video {self.path}: {error!s:.200}")

@@ -8,7 +8,7 @@ Runs that differ only in their seed make one row. Intervals are 95% percentile b
 fewer than about ten seeds they are too narrow. The bootstrap is seeded: the same runs give the same text.
 
 In benchmarks.md, whatever lies between `<!-- KIND NAME ... -->` and `<!-- end -->` is rewritten from
-results/NAME.json. The kinds are the keys of BLOCKS, below.
+results/NAME.json. The kinds are `curves` and the keys of BLOCKS, below.
 """
 
 import json
@@ -36,6 +36,10 @@ class Args:
     folders: tyro.conf.Positional[tuple[Path, ...]] = ()  # run folders, or folders to search for them
     figure: Path = Path("curves.png")  # where their curves are drawn
     save: str | None = None  # keep the runs as results/SAVE.json
+
+    def __post_init__(self) -> None:
+        if self.figure.suffix not in (".png", ".svg", ".pdf"):
+            raise ValueError(f"--figure {self.figure} must end in .png, .svg or .pdf")
 
 
 # ---- Reading runs
@@ -111,7 +115,7 @@ def first_crossing(run: Run, threshold: float) -> tuple[float, float]:
 
 
 def number(value: float) -> str:
-    return "never" if math.isinf(value) else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}"
+    return "never" if math.isinf(value) else f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}".rstrip(".")
 
 
 def table(header: str, rows: Iterable[Sequence[Any]]) -> str:

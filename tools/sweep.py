@@ -6,6 +6,9 @@
 Give the same command again to go on: finished runs are skipped and interrupted ones resumed. One whose
 script cannot resume starts again, and its old folder is kept as NAME.interrupted-N. A failed run is
 reported and the rest carry on. Each folder also gets log.txt, and sweep.json with the command, commit and CPU.
+
+For a cluster's job array, --print-commands gives a line for each unfinished run. Each line is a sweep
+of one run, so a job that is requeued goes on where it stopped.
 """
 
 import argparse
@@ -34,6 +37,7 @@ class Job:
     variant: str
     flags: list[str]
     folder: Path
+    alone: list[str]  # the arguments of a sweep of just this job
 
     def described(self) -> str:
         """The command without anything particular to this machine."""
@@ -45,32 +49,26 @@ class Job:
         if not (self.folder / "config.json").exists():
             return "new"
         try:
-            record = self.folder / "sweep.json"
-            if record.exists() and json.loads(record.read_text())["command"] != self.described():
+            if json.loads((self.folder / "sweep.json").read_text())["command"] != self.described():
                 return "clash"
             if (self.folder / "result.json").exists():
                 return "finished"
             return "resume" if "resume" in json.loads((self.folder / "config.json").read_text())["args"] else "restart"
-        except (ValueError, LookupError):
+        except (OSError, ValueError, LookupError):
             return "clash"
-
-    def command(self) -> list[str]:
-        flags = ["--resume"] if self.state() == "resume" else self.flags
-        return [sys.executable, str(self.script), *flags, "--run-dir", str(self.folder)]
-
-    def set_aside_as(self) -> Path:
-        names = (self.folder.with_name(f"{self.folder.name}.interrupted-{n}") for n in itertools.count(1))
-        return next(name for name in names if not name.exists())
 
     def start(self) -> subprocess.Popen:
         if self.state() == "restart":
-            self.folder.rename(self.set_aside_as())
+            names = (self.folder.with_name(f"{self.folder.name}.interrupted-{n}") for n in itertools.count(1))
+            self.folder.rename(next(name for name in names if not name.exists()))
         self.folder.mkdir(parents=True, exist_ok=True)
         if self.state() == "new":
             record = {"command": self.described(), "variant": self.variant, "commit": commit(), "cpu": cpu()}
             (self.folder / "sweep.json").write_text(json.dumps(record))
+        flags = ["--resume"] if self.state() == "resume" else self.flags
+        command = [sys.executable, str(self.script), *flags, "--run-dir", str(self.folder)]
         with open(self.folder / "log.txt", "a") as log:
-            return subprocess.Popen(self.command(), stdout=log, stderr=log, env=ONE_THREAD | dict(os.environ))
+            return subprocess.Popen(command, stdout=log, stderr=log, env=ONE_THREAD | dict(os.environ))
 
 
 def parse(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
@@ -104,7 +102,9 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
         folder = args.out / re.sub(r"[^\w.-]", "-", f"{script.stem}_{env_id}_{label}_seed{seed}")
         if any(job.folder == folder for job in jobs):
             parser.error(f"two runs would share {folder}")
-        jobs.append(Job(script, label, ["--env-id", env_id, *flags, "--seed", str(seed)], folder))
+        alone = ["--out", str(args.out), "--scripts", name, "--env-ids", env_id, "--seeds", str(seed)]
+        alone += ["--variants", variant, "--", *shared]
+        jobs.append(Job(script, label, ["--env-id", env_id, *flags, "--seed", str(seed)], folder, alone))
     return args, jobs
 
 
@@ -145,8 +145,7 @@ def main(argv: list[str]) -> int:
     if args.print_commands:
         for job in jobs:
             if job.state() != "finished":
-                move = shlex.join(["mv", str(job.folder), str(job.set_aside_as())]) + " && "
-                print(move * (job.state() == "restart") + shlex.join(job.command()))
+                print(shlex.join([sys.executable, __file__, *job.alone]))
         return 0
     try:
         failed = run_all(jobs, args.cores)
