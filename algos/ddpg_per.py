@@ -203,21 +203,25 @@ def to_env_action(space: Any, action: np.ndarray) -> np.ndarray:
 
 
 class MLP(nn.Module):
+    """Linear, then LayerNorm if asked for, then ReLU, for each hidden layer; and a linear head."""
+
     def __init__(self, sizes: list[int], layer_norm: bool, bf16: bool) -> None:
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes))
-        # Looked up once: at these sizes, going through each nn.Linear costs as much as its arithmetic.
-        *self.hidden, self.head = [tuple[Tensor, ...](layer.parameters()) for layer in self.layers]
-        self.layer_norm, self.bf16 = layer_norm, bf16
+        self.norms = nn.ModuleList(nn.LayerNorm(size) if layer_norm else nn.Identity() for size in sizes[1:-1])
+        # Looked up once: at these sizes, calling each module can cost as much as its arithmetic.
+        *self.hidden, self.head = [list[Tensor](layer.parameters()) for layer in self.layers]
+        self.scales, self.bf16 = [list[Tensor](norm.parameters()) for norm in self.norms], bf16
 
     def forward(self, x: Tensor) -> Tensor:
-        for depth, (weight, bias) in enumerate(self.hidden):
+        for depth, ((weight, bias), scale) in enumerate(zip(self.hidden, self.scales, strict=True)):
             # bfloat16 rounds 300 to the nearest 2, so it is kept from the inputs and outputs. Acting has no use for it.
             if self.bf16 and depth and not torch.is_inference_mode_enabled():
-                x, weight, bias = x.bfloat16(), weight.bfloat16(), bias.bfloat16()
-            x = F.linear(x, weight, bias)
-            x = (torch.layer_norm(x, x.shape[-1:]) if self.layer_norm else x).relu_()
-        return F.linear(x.float(), *self.head)
+                x = F.linear(x.bfloat16(), weight.bfloat16(), bias.bfloat16()).float()
+            else:
+                x = F.linear(x, weight, bias)
+            x = (torch.layer_norm(x, x.shape[-1:], scale[0], scale[1]) if scale else x).relu_()
+        return F.linear(x, *self.head)
 
 
 def use_bf16(args: Args) -> bool:
