@@ -53,6 +53,7 @@ SCRIPT, CHECKPOINT_FORMAT = Path(__file__).stem, 1
 
 
 def parsed(metavar: str, parse: Callable[[str], Any]) -> Any:
+    """Has tyro read a flag's value with `parse`."""
     spec = tyro.constructors.PrimitiveConstructorSpec
     return spec(1, metavar, lambda words: parse(words[0]), lambda _: True, lambda value: [json.dumps(value)])
 
@@ -113,6 +114,8 @@ class Args:
             for name in names.split():
                 if (value := getattr(self, name)) is not None and not all(low <= x <= high for x in np.ravel(value)):
                     raise ValueError(f"--{name.replace('_', '-')} {value} must be from {low:g} to {high:g}")
+                if isinstance(value, np.generic):  # as from np.arange: neither JSON nor a safe load takes it
+                    setattr(self, name, value.item())
         if not self.resume:
             self.total_timesteps = self.total_timesteps or 200_000
         self.anneal_steps = self.anneal_steps or self.total_timesteps
@@ -357,158 +360,7 @@ def make_policy(actor: Actor, normalizer: Normalizer, env: gym.Env, device: str)
     return lambda obs: to_env_action(taken, act(actor, normalizer(to_vector(seen, obs)), device, rng=None))
 
 
-# ---- Bookkeeping: none of the algorithm is between here and `train`
-
-
-@contextmanager
-def refusing(culprit: str) -> Iterator[None]:
-    """Turn an error in the block into a short message that names the input at fault."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error.__context__, KeyboardInterrupt):  # as when Ctrl-C lands inside torch.save
-            raise error.__context__ from None
-        sys.exit(f"error: {culprit}: {error!s:.500}")
-
-
-def finite(value: Any, what: str) -> Any:
-    if not (math.isfinite(value) if isinstance(value, float) else np.isfinite(value).all()):
-        raise FloatingPointError(f"{what} is NaN or infinite")
-    return value
-
-
-def write(path: Path, data: dict[str, Any]) -> None:
-    """Write beside `path` and then rename, so that a kill or a full disk leaves the old file whole."""
-    with refusing(f"cannot write {path}"):
-        with open(path.with_suffix(".partial"), "wb") as file:
-            torch.save(data, file) if path.suffix == ".pt" else file.write(json.dumps(data, default=str).encode())
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(file.name, path)
-
-
-def load_args(run_dir: Path) -> Args:
-    with refusing(f"--run-dir {run_dir}: cannot load config.json"):
-        config = json.loads((run_dir / "config.json").read_text())
-        if config["script"] != SCRIPT:
-            raise ValueError(f"it is from {config['script']}, not {SCRIPT}")
-        return Args(**config["args"] | {"run_dir": run_dir})
-
-
-def load_checkpoint(run_dir: Path, **parts: Any) -> dict[str, Any]:
-    with refusing(f"--run-dir {run_dir}: cannot load checkpoint.pt"):
-        if zipfile.ZipFile(run_dir / "checkpoint.pt").testzip():  # torch.load does not look at the checksums
-            raise ValueError("it is damaged")
-        checkpoint = torch.load(run_dir / "checkpoint.pt", "cpu", weights_only=True, mmap=True)
-        if (checkpoint["script"], checkpoint["format"]) != (SCRIPT, CHECKPOINT_FORMAT):
-            raise ValueError(f"it is from {checkpoint['script']}, in format {checkpoint['format']}")
-        for name, part in parts.items():  # an optimizer would keep the mapped file's tensors; a replay copies its own
-            part.load_state_dict(checkpoint[name] if name == "replay" else copy.deepcopy(checkpoint[name]))
-        return checkpoint
-
-
-def resumed(args: Args) -> Args:
-    """The settings of the run that is to go on."""
-    saved = load_args(Path(args.run_dir or sys.exit("error: --resume needs --run-dir")))
-    if args.total_timesteps and args.total_timesteps < (saved.total_timesteps or 0):
-        sys.exit(f"error: --total-timesteps {args.total_timesteps} is below the run's own {saved.total_timesteps}")
-    return replace(saved, resume=True, total_timesteps=args.total_timesteps or saved.total_timesteps)
-
-
-class Run:
-    """The run's folder, step count, log and progress bar. A checkpoint holds `rng` and each part's state_dict."""
-
-    def __init__(self, args: Args, rng: np.random.Generator, **parts: Any) -> None:
-        name = re.sub(r"[^A-Za-z0-9_-]", "-", f"{SCRIPT}_{args.env_id:.60}_{time.strftime('%Y%m%d-%H%M%S')}")
-        self.folder = Path(args.run_dir or f"runs/{name}_{os.urandom(3).hex()}")
-        self.args, self.rng, self.parts, self.total = args, rng, parts, args.total_timesteps or 0
-        self.result: dict[str, Any] = {"steps": 0, "seconds": 0.0, "eval_return": -math.inf, "curve": []}
-        random.seed(args.seed)  # for envs that draw from the global generators
-        np.random.seed(args.seed % 2**32)
-        with refusing(f"--run-dir {self.folder}"):
-            if not getattr(args, "resume", False):
-                if any((self.folder / file).exists() for file in ("config.json", "checkpoint.pt", "result.json")):
-                    raise ValueError("it holds a run already" + hasattr(args, "resume") * "; --resume goes on with it")
-                self.folder.mkdir(parents=True, exist_ok=True)
-            elif (self.folder / "checkpoint.pt").exists() or (self.folder / "result.json").exists():
-                checkpoint = load_checkpoint(self.folder, **parts)
-                self.result, rng.bit_generator.state = checkpoint["result"], checkpoint["rng"]
-        used = [sys.modules[name] for name in ("gymnasium", "mujoco", "numpy", "torch") if name in sys.modules]
-        versions = {library.__name__: library.__version__ for library in used}
-        write(self.folder / "config.json", {"script": SCRIPT, "args": asdict(args), "versions": versions})
-        (self.folder / "result.json").unlink(missing_ok=True)  # a run being extended is no longer finished
-        print(f"saving to {self.folder}", flush=True)
-        self.steps = self.before = self.saved_at = self.result["steps"]
-        self.writer = SummaryWriter(str(self.folder), purge_step=self.steps and self.steps + 1)
-        self.bar = tqdm(initial=self.steps, total=self.total, unit="step", disable=None)
-        self.started = time.perf_counter() - self.result["seconds"]
-
-    def finished(self) -> bool:
-        solved = self.args.stop_at_return is not None and self.result["eval_return"] >= self.args.stop_at_return
-        return solved or self.steps >= self.total
-
-    def advance(self, steps: int) -> None:
-        self.before, self.steps = self.steps, self.steps + steps
-        self.bar.update(steps)
-
-    def due(self, period: int) -> int:
-        """How many multiples of `period` the last `advance` reached."""
-        return self.steps // period - self.before // period
-
-    def unsaved(self, period: int) -> bool:
-        return self.steps // period > self.saved_at // period
-
-    def log(self, scalars: dict[str, Any]) -> None:
-        for tag, value in scalars.items():
-            self.writer.add_scalar(tag, value, self.steps)
-            if tag == "train/return":
-                self.bar.set_postfix_str(f"return {value:.1f}", refresh=False)
-
-    def score(self, policy: Callable[[Any], Any]) -> None:
-        """Evaluate on an env of its own, with the clock stopped."""
-        seconds = time.perf_counter() - self.started
-        returns = evaluate(policy, make_env(self.args), self.args.eval_episodes)
-        mean, self.started = float(np.mean(returns)), time.perf_counter() - seconds
-        self.result |= {"steps": self.steps, "seconds": seconds, "eval_return": mean, "eval_returns": returns}
-        self.result["curve"].append([self.steps, seconds, mean])
-        self.log({"eval/return": mean, "time/steps_per_second": self.steps / seconds})
-        with tqdm.external_write_mode():
-            print(f"step {self.steps}  {seconds:.0f} s  eval return {mean:.1f}", flush=True)
-
-    def save(self) -> None:
-        if not self.finished():
-            self.result |= {"steps": self.steps, "seconds": time.perf_counter() - self.started}
-        saved = {"format": CHECKPOINT_FORMAT, "script": SCRIPT, "result": self.result}
-        for name, part in self.parts.items():  # a safe load takes tensors, but not arrays
-            state = part.state_dict()
-            saved[name] = {key: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for key, x in state.items()}
-        for tensor in self.parts["model"].state_dict().values():
-            finite(tensor.cpu().numpy(), "a weight")
-        self.writer.flush()
-        write(self.folder / "checkpoint.pt", saved | {"rng": self.rng.bit_generator.state})
-        self.saved_at = self.steps
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self.bar.close()
-        self.writer.close()
-        if error is None:
-            write(self.folder / "result.json", self.result)
-        elif isinstance(error, FloatingPointError):
-            sys.exit(f"error: step {self.steps}: {error}")
-        elif isinstance(error, KeyboardInterrupt):
-            again = shlex.join([sys.executable, __file__, "--run-dir", str(self.folder), "--resume"])
-            print(f"stopped at step {self.steps}" + hasattr(self.args, "resume") * f"; go on with\n{again}")
-            sys.exit(130)
-
-
-def set_up_torch(args: Args) -> None:
-    with refusing(f"--device {args.device}"):
-        torch.zeros(1, device=args.device).item()
-    torch.set_num_threads(args.threads)
-    torch.manual_seed(args.seed)
+# ---- Evaluation
 
 
 def evaluate(policy: Callable[[Any], Any], env: gym.Env, episodes: int) -> list[float]:
@@ -592,6 +444,162 @@ def train(args: Args) -> dict[str, Any]:
             if run.finished() or (done.any() and run.unsaved(args.checkpoint_every)):
                 run.save()
     return run.result
+
+
+# ---- Bookkeeping: nothing below is part of the algorithm
+
+
+@contextmanager
+def refusing(culprit: str) -> Iterator[None]:
+    """Turn an error in the block into a short message that names the input at fault."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error.__context__, KeyboardInterrupt):  # as when Ctrl-C lands inside torch.save
+            raise error.__context__ from None
+        sys.exit(f"error: {culprit}: {error!s:.500}")
+
+
+def finite(value: Any, what: str) -> Any:
+    """Pass a number or an array through. A NaN stops the run, and `Run` names the step."""
+    if not (math.isfinite(value) if isinstance(value, float) else np.isfinite(value).all()):
+        raise FloatingPointError(f"{what} is NaN or infinite")
+    return value
+
+
+def write(path: Path, data: dict[str, Any]) -> None:
+    """Write beside `path` and then rename, so that a kill or a full disk leaves the old file whole."""
+    with refusing(f"cannot write {path}"):
+        with open(path.with_suffix(".partial"), "wb") as file:
+            torch.save(data, file) if path.suffix == ".pt" else file.write(json.dumps(data, default=str).encode())
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(file.name, path)
+
+
+def load_args(run_dir: Path) -> Args:
+    with refusing(f"--run-dir {run_dir}: cannot load config.json"):
+        config = json.loads((run_dir / "config.json").read_text())
+        if config["script"] != SCRIPT:
+            raise ValueError(f"it is from {config['script']}, not {SCRIPT}")
+        return Args(**config["args"] | {"run_dir": run_dir})
+
+
+def load_checkpoint(run_dir: Path, **parts: Any) -> dict[str, Any]:
+    with refusing(f"--run-dir {run_dir}: cannot load checkpoint.pt"):
+        if zipfile.ZipFile(run_dir / "checkpoint.pt").testzip():  # torch.load does not look at the checksums
+            raise ValueError("it is damaged")
+        checkpoint = torch.load(run_dir / "checkpoint.pt", "cpu", weights_only=True, mmap=True)
+        if (checkpoint["script"], checkpoint["format"]) != (SCRIPT, CHECKPOINT_FORMAT):
+            raise ValueError(f"it is from {checkpoint['script']}, in format {checkpoint['format']}")
+        for name, part in parts.items():  # an optimizer would keep the mapped file's tensors; a replay copies its own
+            part.load_state_dict(checkpoint[name] if name == "replay" else copy.deepcopy(checkpoint[name]))
+        return checkpoint
+
+
+def resumed(args: Args) -> Args:
+    """The settings of the run that is to go on."""
+    saved = load_args(Path(args.run_dir or sys.exit("error: --resume needs --run-dir")))
+    if args.total_timesteps and args.total_timesteps < (saved.total_timesteps or 0):
+        sys.exit(f"error: --total-timesteps {args.total_timesteps} is below the run's own {saved.total_timesteps}")
+    return replace(saved, resume=True, total_timesteps=args.total_timesteps or saved.total_timesteps)
+
+
+class Run:
+    """The run's folder, step count, log and progress bar. A checkpoint holds `rng` and each part's state_dict."""
+
+    def __init__(self, args: Args, rng: np.random.Generator, **parts: Any) -> None:
+        name = re.sub(r"[^A-Za-z0-9_-]", "-", f"{SCRIPT}_{args.env_id:.60}_{time.strftime('%Y%m%d-%H%M%S')}")
+        self.folder = Path(args.run_dir or f"runs/{name}_{os.urandom(3).hex()}")
+        self.args, self.rng, self.parts, self.total = args, rng, parts, args.total_timesteps or 0
+        self.result: dict[str, Any] = {"steps": 0, "seconds": 0.0, "eval_return": -math.inf, "curve": []}
+        random.seed(args.seed)  # for envs that draw from the global generators
+        np.random.seed(args.seed % 2**32)
+        with refusing(f"--run-dir {self.folder}"):
+            if not args.resume:
+                if any((self.folder / file).exists() for file in ("config.json", "checkpoint.pt", "result.json")):
+                    raise ValueError("it holds a run already; --resume goes on with it")
+                self.folder.mkdir(parents=True, exist_ok=True)
+            elif (self.folder / "checkpoint.pt").exists() or (self.folder / "result.json").exists():
+                checkpoint = load_checkpoint(self.folder, **parts)
+                self.result, rng.bit_generator.state = checkpoint["result"], checkpoint["rng"]
+        used = [sys.modules[name] for name in ("gymnasium", "mujoco", "numpy", "torch") if name in sys.modules]
+        versions = {library.__name__: library.__version__ for library in used}
+        write(self.folder / "config.json", {"script": SCRIPT, "args": asdict(args), "versions": versions})
+        (self.folder / "result.json").unlink(missing_ok=True)  # a run being extended is no longer finished
+        print(f"saving to {self.folder}", flush=True)
+        self.steps = self.before = self.saved_at = self.result["steps"]
+        self.writer = SummaryWriter(str(self.folder), purge_step=self.steps and self.steps + 1)
+        self.bar = tqdm(initial=self.steps, total=self.total, unit="step", disable=None)
+        self.started = time.perf_counter() - self.result["seconds"]
+
+    def finished(self) -> bool:
+        solved = self.args.stop_at_return is not None and self.result["eval_return"] >= self.args.stop_at_return
+        return solved or self.steps >= self.total
+
+    def advance(self, steps: int) -> None:
+        self.before, self.steps = self.steps, self.steps + steps
+        self.bar.update(steps)
+
+    def due(self, period: int) -> int:
+        """How many multiples of `period` the last `advance` reached."""
+        return self.steps // period - self.before // period
+
+    def unsaved(self, period: int) -> bool:
+        """Whether a multiple of `period` has gone by since the last checkpoint."""
+        return self.steps // period > self.saved_at // period
+
+    def log(self, scalars: dict[str, Any]) -> None:
+        for tag, value in scalars.items():
+            self.writer.add_scalar(tag, value, self.steps)
+            if tag == "train/return":
+                self.bar.set_postfix_str(f"return {value:.1f}", refresh=False)
+
+    def score(self, policy: Callable[[Any], Any]) -> None:
+        """Evaluate on an env of its own, with the clock stopped."""
+        seconds = time.perf_counter() - self.started
+        returns = evaluate(policy, make_env(self.args), self.args.eval_episodes)
+        mean, self.started = float(np.mean(returns)), time.perf_counter() - seconds
+        self.result |= {"steps": self.steps, "seconds": seconds, "eval_return": mean, "eval_returns": returns}
+        self.result["curve"].append([self.steps, seconds, mean])
+        self.log({"eval/return": mean, "time/steps_per_second": self.steps / seconds})
+        with tqdm.external_write_mode():
+            print(f"step {self.steps}  {seconds:.0f} s  eval return {mean:.1f}", flush=True)
+
+    def save(self) -> None:
+        if not self.finished():
+            self.result |= {"steps": self.steps, "seconds": time.perf_counter() - self.started}
+        saved = {"format": CHECKPOINT_FORMAT, "script": SCRIPT, "result": self.result}
+        for name, part in self.parts.items():  # a safe load takes tensors, but not arrays
+            state = part.state_dict()
+            saved[name] = {key: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for key, x in state.items()}
+        for tensor in self.parts["model"].state_dict().values():
+            finite(tensor.cpu().numpy(), "a weight")
+        self.writer.flush()
+        write(self.folder / "checkpoint.pt", saved | {"rng": self.rng.bit_generator.state})
+        self.saved_at = self.steps
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.bar.close()
+        self.writer.close()
+        if error is None:
+            write(self.folder / "result.json", self.result)
+        elif isinstance(error, FloatingPointError):
+            sys.exit(f"error: step {self.steps}: {error}")
+        elif isinstance(error, KeyboardInterrupt):
+            again = shlex.join([sys.executable, __file__, "--run-dir", str(self.folder), "--resume"])
+            print(f"stopped at step {self.steps}; go on with\n{again}")
+            sys.exit(130)
+
+
+def set_up_torch(args: Args) -> None:
+    with refusing(f"--device {args.device}"):
+        torch.zeros(1, device=args.device).item()
+    torch.set_num_threads(args.threads)
+    torch.manual_seed(args.seed)
 
 
 if __name__ == "__main__":

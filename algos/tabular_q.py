@@ -16,13 +16,11 @@ Their proof needs a shrinking step size and true states. Here the step size is f
 observations is cut into bins, each of which passes for a state.
 """
 
-import copy
 import json
 import math
 import os
 import random
 import re
-import shlex
 import sys
 import time
 import warnings
@@ -45,6 +43,7 @@ SCRIPT, CHECKPOINT_FORMAT = Path(__file__).stem, 1
 
 
 def parsed(metavar: str, parse: Callable[[str], Any]) -> Any:
+    """Has tyro read a flag's value with `parse`."""
     spec = tyro.constructors.PrimitiveConstructorSpec
     return spec(1, metavar, lambda words: parse(words[0]), lambda _: True, lambda value: [json.dumps(value)])
 
@@ -90,6 +89,8 @@ class Args:
             for name in names.split():
                 if (value := getattr(self, name)) is not None and not all(low <= x <= high for x in np.ravel(value)):
                     raise ValueError(f"--{name.replace('_', '-')} {value} must be from {low:g} to {high:g}")
+                if isinstance(value, np.generic):  # as from np.arange: neither JSON nor a safe load takes it
+                    setattr(self, name, value.item())
 
 
 # ---- The environment
@@ -190,7 +191,65 @@ def make_policy(q: np.ndarray, state_of: Callable[[Any], int], space: Any) -> Ca
     return lambda obs: int(space.start) + int(q[state_of(obs)].argmax())
 
 
-# ---- Bookkeeping: none of the algorithm is between here and `train`
+# ---- Evaluation
+
+
+def evaluate(policy: Callable[[Any], Any], env: gym.Env, episodes: int) -> list[float]:
+    """The return of each episode, from the same starts every time. Closes the env."""
+    returns = [0.0] * episodes
+    with env:
+        for episode in range(episodes):
+            obs, done = env.reset(seed=1_000_000 + episode)[0], False
+            while not done:
+                obs, reward, terminated, truncated, _ = env.step(policy(obs))
+                returns[episode] += float(reward)
+                done = terminated or truncated
+    return returns
+
+
+def load_policy(run_dir: str | Path) -> Callable[[Any], Any]:
+    """A saved run's policy, from the env's observation to the env's action."""
+    args = load_args(Path(run_dir))
+    with make_env(args) as env:
+        table, state_of = make_table(env, args)
+    load_checkpoint(Path(run_dir), table)
+    return make_policy(table.get_parameter("q").numpy(), state_of, env.action_space)
+
+
+# ---- Training
+
+
+def train(args: Args) -> dict[str, Any]:
+    rng, env = np.random.default_rng(args.seed), make_env(args)
+    table, state_of = make_table(env, args)
+    q = table.get_parameter("q").numpy()  # shares the table's memory
+    first_action = int(cast(gym.spaces.Discrete, env.action_space).start)
+
+    with env, Run(args, table) as run:
+        done = True
+        while not run.finished():
+            run.advance(1)
+            if done:
+                state, total = state_of(env.reset(seed=int(rng.integers(2**31)))[0]), 0.0
+
+            action = epsilon_greedy(q[state], epsilon_at(run.steps, args), rng)
+            obs, reward, terminated, truncated, _ = env.step(first_action + action)
+            next_state = state_of(obs)
+            shaped = float(reward) - args.termination_penalty * terminated
+            target = q_target(shaped, q[next_state], terminated, args.gamma)
+            error = finite(target - q[state, action], "a TD error")
+            q[state, action] += args.lr * error
+            state, total, done = next_state, total + float(reward), terminated or truncated
+
+            if done:
+                run.log({"train/return": total, "loss/critic": error**2})
+            if run.due(args.eval_every) or run.finished():
+                run.score(make_policy(q, state_of, env.action_space))
+                run.save()
+    return run.result
+
+
+# ---- Bookkeeping: nothing below is part of the algorithm
 
 
 @contextmanager
@@ -205,6 +264,7 @@ def refusing(culprit: str) -> Iterator[None]:
 
 
 def finite(value: Any, what: str) -> Any:
+    """Pass a number or an array through. A NaN stops the run, and `Run` names the step."""
     if not (math.isfinite(value) if isinstance(value, float) else np.isfinite(value).all()):
         raise FloatingPointError(f"{what} is NaN or infinite")
     return value
@@ -228,49 +288,40 @@ def load_args(run_dir: Path) -> Args:
         return Args(**config["args"] | {"run_dir": run_dir})
 
 
-def load_checkpoint(run_dir: Path, **parts: Any) -> dict[str, Any]:
+def load_checkpoint(run_dir: Path, model: nn.Module) -> None:
     with refusing(f"--run-dir {run_dir}: cannot load checkpoint.pt"):
         if zipfile.ZipFile(run_dir / "checkpoint.pt").testzip():  # torch.load does not look at the checksums
             raise ValueError("it is damaged")
         checkpoint = torch.load(run_dir / "checkpoint.pt", "cpu", weights_only=True, mmap=True)
         if (checkpoint["script"], checkpoint["format"]) != (SCRIPT, CHECKPOINT_FORMAT):
             raise ValueError(f"it is from {checkpoint['script']}, in format {checkpoint['format']}")
-        for name, part in parts.items():  # an optimizer would keep the mapped file's tensors; a replay copies its own
-            part.load_state_dict(checkpoint[name] if name == "replay" else copy.deepcopy(checkpoint[name]))
-        return checkpoint
+        model.load_state_dict(checkpoint["model"])
 
 
 class Run:
-    """The run's folder, step count, log and progress bar. A checkpoint holds `rng` and each part's state_dict."""
+    """The run's folder, step count, log and progress bar. A checkpoint holds the model."""
 
-    def __init__(self, args: Args, rng: np.random.Generator, **parts: Any) -> None:
+    def __init__(self, args: Args, model: nn.Module) -> None:
         name = re.sub(r"[^A-Za-z0-9_-]", "-", f"{SCRIPT}_{args.env_id:.60}_{time.strftime('%Y%m%d-%H%M%S')}")
         self.folder = Path(args.run_dir or f"runs/{name}_{os.urandom(3).hex()}")
-        self.args, self.rng, self.parts, self.total = args, rng, parts, args.total_timesteps or 0
+        self.args, self.model, self.steps, self.before = args, model, 0, 0
         self.result: dict[str, Any] = {"steps": 0, "seconds": 0.0, "eval_return": -math.inf, "curve": []}
         random.seed(args.seed)  # for envs that draw from the global generators
         np.random.seed(args.seed % 2**32)
         with refusing(f"--run-dir {self.folder}"):
-            if not getattr(args, "resume", False):
-                if any((self.folder / file).exists() for file in ("config.json", "checkpoint.pt", "result.json")):
-                    raise ValueError("it holds a run already" + hasattr(args, "resume") * "; --resume goes on with it")
-                self.folder.mkdir(parents=True, exist_ok=True)
-            elif (self.folder / "checkpoint.pt").exists() or (self.folder / "result.json").exists():
-                checkpoint = load_checkpoint(self.folder, **parts)
-                self.result, rng.bit_generator.state = checkpoint["result"], checkpoint["rng"]
+            if any((self.folder / file).exists() for file in ("config.json", "checkpoint.pt", "result.json")):
+                raise ValueError("it holds a run already")
+            self.folder.mkdir(parents=True, exist_ok=True)
         used = [sys.modules[name] for name in ("gymnasium", "mujoco", "numpy", "torch") if name in sys.modules]
         versions = {library.__name__: library.__version__ for library in used}
         write(self.folder / "config.json", {"script": SCRIPT, "args": asdict(args), "versions": versions})
-        (self.folder / "result.json").unlink(missing_ok=True)  # a run being extended is no longer finished
         print(f"saving to {self.folder}", flush=True)
-        self.steps = self.before = self.saved_at = self.result["steps"]
-        self.writer = SummaryWriter(str(self.folder), purge_step=self.steps and self.steps + 1)
-        self.bar = tqdm(initial=self.steps, total=self.total, unit="step", disable=None)
-        self.started = time.perf_counter() - self.result["seconds"]
+        self.writer = SummaryWriter(str(self.folder), purge_step=0)
+        self.bar, self.started = tqdm(total=args.total_timesteps, unit="step", disable=None), time.perf_counter()
 
     def finished(self) -> bool:
         solved = self.args.stop_at_return is not None and self.result["eval_return"] >= self.args.stop_at_return
-        return solved or self.steps >= self.total
+        return solved or self.steps >= self.args.total_timesteps
 
     def advance(self, steps: int) -> None:
         self.before, self.steps = self.steps, self.steps + steps
@@ -279,9 +330,6 @@ class Run:
     def due(self, period: int) -> int:
         """How many multiples of `period` the last `advance` reached."""
         return self.steps // period - self.before // period
-
-    def unsaved(self, period: int) -> bool:
-        return self.steps // period > self.saved_at // period
 
     def log(self, scalars: dict[str, Any]) -> None:
         for tag, value in scalars.items():
@@ -301,17 +349,9 @@ class Run:
             print(f"step {self.steps}  {seconds:.0f} s  eval return {mean:.1f}", flush=True)
 
     def save(self) -> None:
-        if not self.finished():
-            self.result |= {"steps": self.steps, "seconds": time.perf_counter() - self.started}
-        saved = {"format": CHECKPOINT_FORMAT, "script": SCRIPT, "result": self.result}
-        for name, part in self.parts.items():  # a safe load takes tensors, but not arrays
-            state = part.state_dict()
-            saved[name] = {key: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for key, x in state.items()}
-        for tensor in self.parts["model"].state_dict().values():
+        for tensor in (weights := self.model.state_dict()).values():
             finite(tensor.cpu().numpy(), "a weight")
-        self.writer.flush()
-        write(self.folder / "checkpoint.pt", saved | {"rng": self.rng.bit_generator.state})
-        self.saved_at = self.steps
+        write(self.folder / "checkpoint.pt", {"format": CHECKPOINT_FORMAT, "script": SCRIPT, "model": weights})
 
     def __enter__(self) -> Self:
         return self
@@ -324,64 +364,8 @@ class Run:
         elif isinstance(error, FloatingPointError):
             sys.exit(f"error: step {self.steps}: {error}")
         elif isinstance(error, KeyboardInterrupt):
-            again = shlex.join([sys.executable, __file__, "--run-dir", str(self.folder), "--resume"])
-            print(f"stopped at step {self.steps}" + hasattr(self.args, "resume") * f"; go on with\n{again}")
+            print(f"stopped at step {self.steps}")
             sys.exit(130)
-
-
-def evaluate(policy: Callable[[Any], Any], env: gym.Env, episodes: int) -> list[float]:
-    """The return of each episode, from the same starts every time. Closes the env."""
-    returns = [0.0] * episodes
-    with env:
-        for episode in range(episodes):
-            obs, done = env.reset(seed=1_000_000 + episode)[0], False
-            while not done:
-                obs, reward, terminated, truncated, _ = env.step(policy(obs))
-                returns[episode] += float(reward)
-                done = terminated or truncated
-    return returns
-
-
-def load_policy(run_dir: str | Path) -> Callable[[Any], Any]:
-    """A saved run's policy, from the env's observation to the env's action."""
-    args = load_args(Path(run_dir))
-    with make_env(args) as env:
-        table, state_of = make_table(env, args)
-    load_checkpoint(Path(run_dir), model=table)
-    return make_policy(table.get_parameter("q").numpy(), state_of, env.action_space)
-
-
-# ---- Training
-
-
-def train(args: Args) -> dict[str, Any]:
-    rng, env = np.random.default_rng(args.seed), make_env(args)
-    table, state_of = make_table(env, args)
-    q = table.get_parameter("q").numpy()  # shares the table's memory
-    first_action = int(cast(gym.spaces.Discrete, env.action_space).start)
-
-    with env, Run(args, rng, model=table) as run:
-        done = True
-        while not run.finished():
-            run.advance(1)
-            if done:
-                state, total = state_of(env.reset(seed=int(rng.integers(2**31)))[0]), 0.0
-
-            action = epsilon_greedy(q[state], epsilon_at(run.steps, args), rng)
-            obs, reward, terminated, truncated, _ = env.step(first_action + action)
-            next_state = state_of(obs)
-            shaped = float(reward) - args.termination_penalty * terminated
-            target = q_target(shaped, q[next_state], terminated, args.gamma)
-            error = finite(target - q[state, action], "a TD error")
-            q[state, action] += args.lr * error
-            state, total, done = next_state, total + float(reward), terminated or truncated
-
-            if done:
-                run.log({"train/return": total, "loss/critic": error**2})
-            if run.due(args.eval_every) or run.finished():
-                run.score(make_policy(q, state_of, env.action_space))
-                run.save()
-    return run.result
 
 
 if __name__ == "__main__":

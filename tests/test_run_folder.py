@@ -68,7 +68,7 @@ def test_the_seed_reaches_an_env_that_uses_the_global_generators(name, tmp_path)
 @every_script
 def test_stop_at_return_ends_at_the_first_evaluation_that_reaches_it(name, tmp_path):
     result = train(name, tmp_path, f"{short(name)} {toy(name, 'Count-v0')} --stop-at-return 3")
-    assert result["steps"] == checkpoint(tmp_path)["result"]["steps"] == 100
+    assert result["steps"] == 100 and (tmp_path / "checkpoint.pt").exists()
 
 
 @every_script
@@ -93,7 +93,7 @@ def test_periods_hold_with_many_envs(name, tmp_path):
 def test_default_folders_are_new_and_portable(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     kwargs = {"actions": "box" if name == "ddpg_per" else "discrete"}
-    args = script(name).Args(env_id="toy_envs:Cue-v0", env_kwargs=kwargs, total_timesteps=10)
+    args = script(name).Args(env_id="toy_envs:Cue-v0", env_kwargs=kwargs, total_timesteps=10, seed=np.int64(3))
     for _ in range(2):
         script(name).train(args)
     folders = list((tmp_path / "runs").iterdir())
@@ -117,11 +117,12 @@ def test_a_nan_loss_stops_before_the_weights_change(name):
     assert weight.item() == 1
 
 
-def test_a_nan_weight_never_reaches_a_checkpoint(tmp_path):
-    reinforce, model = script("reinforce"), torch.nn.Linear(1, 1)
+@pytest.mark.parametrize("name", ["reinforce", "ppo"])  # one of each kind of Run
+def test_a_nan_weight_never_reaches_a_checkpoint(name, tmp_path):
+    model, rng = torch.nn.Linear(1, 1), [np.random.default_rng(0)] * (name == "ppo")
     with (
         pytest.raises(SystemExit, match="a weight is NaN"),
-        reinforce.Run(reinforce.Args(run_dir=tmp_path), np.random.default_rng(0), model=model) as run,
+        script(name).Run(script(name).Args(run_dir=tmp_path), *rng, model=model) as run,
     ):
         run.save()
         model.bias.data[:] = torch.nan

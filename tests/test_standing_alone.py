@@ -8,20 +8,17 @@ import sys
 import tomllib
 
 import pytest
-from helpers import CHILD_ENV, REPLAYING, ROOT, SCRIPTS, events, python, short, train
+from helpers import CHILD_ENV, REPLAYING, RESUMING, ROOT, SCRIPTS, events, python, short, train
 
 SOURCES = {name: (ROOT / "algos" / f"{name}.py").read_text() for name in SCRIPTS}
-# A name is the same text in every script that has it, except these, which need agree only within the group.
+# A name is the same text in every script that has it, except these, which need agree only within each group.
+BY_RESUMING = [RESUMING, [name for name in SCRIPTS if name not in RESUMING]]
 VARYING = {
-    "Actor": ["a2c", "reinforce"],
-    "act": ["a2c", "reinforce"],
-    "check_actions": ["a2c", "cem", "reinforce"],
-    "load_policy": ["a2c", "reinforce"],
-    "make_policy": ["a2c", "reinforce"],
-    "to_env_action": ["a2c", "cem", "reinforce"],
-    "Args": [],
-    "td_target": [],
-    "train": [],
+    "Run": BY_RESUMING,
+    "load_checkpoint": BY_RESUMING,
+    **{name: [["a2c", "reinforce"]] for name in ("Actor", "act", "load_policy", "make_policy")},
+    **{name: [["a2c", "cem", "reinforce"]] for name in ("check_actions", "to_env_action")},
+    **{name: [] for name in ("Args", "td_target", "train")},
 }
 
 
@@ -41,8 +38,14 @@ def test_repeated_parts_agree():
     for a, b in itertools.combinations(SCRIPTS, 2):
         first, second = definitions(SOURCES[a]), definitions(SOURCES[b])
         for name in first.keys() & second.keys():
-            if {a, b} <= set(VARYING.get(name, SCRIPTS)):
+            if any({a, b} <= set(group) for group in VARYING.get(name, [SCRIPTS])):
                 assert first[name] == second[name], f"{name} differs between {a} and {b}"
+
+
+def test_the_two_kinds_of_run_share_their_other_methods():
+    for method in ("advance", "due", "log", "score"):
+        texts = {re.search(rf"    def {method}\(.*?\n\n", source, re.DOTALL)[0] for source in SOURCES.values()}
+        assert len(texts) == 1, method
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -92,9 +95,9 @@ def test_the_scripts_run_from_a_wheel(tmp_path):
     assert float(played.stdout.split()[-1]) == float(trained.stdout.split()[-1])
 
 
-@pytest.mark.parametrize("recipe", ["textbook DDPG", "TD3", "classic DDPG+PER"])
+@pytest.mark.parametrize("recipe", ["Textbook DDPG", "TD3", "Classic DDPG+PER"])
 def test_the_recipes_in_the_ddpg_docstring_run(recipe, tmp_path):
-    flags = re.search(rf"    {re.escape(recipe)}\n((?:    .+\n)+)", SOURCES["ddpg_per"])[1].replace("\\", "")
+    flags = re.search(rf"\n{re.escape(recipe)}:\n((?:    .+\n)+)", SOURCES["ddpg_per"])[1].replace("\\", "")
     flags = flags[flags.index("--") :]
     train("ddpg_per", tmp_path, f"{flags} --learning-starts 190 --total-timesteps 210 --eval-episodes 1")
     tags = events(tmp_path).Tags()

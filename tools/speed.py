@@ -87,10 +87,10 @@ def peer(library: str, name: str, env_id: str, warm_up: int, steps: int, hidden:
 
 
 def actor_critic_sides(name: str) -> dict[str, Side]:
-    """Walker2d, 256-256, batches of 256, an update a step. Ours alone prioritizes and uses n-step returns."""
+    """Walker2d, 256-256, batches of 256, an update a step. Ours alone prioritizes."""
     shared: dict[str, Any] = {"env_id": "Walker2d-v4", "warm_up": 600, "steps": 600, "learning_starts": 300}
     shared |= {"hidden": [256, 256], "batch_size": 256}
-    plain: dict[str, Any] = {"replay": "proportional", "layer_norm": False, "train_every": 1, "updates_per_train": 1}
+    plain: dict[str, Any] = {"replay": "proportional", "layer_norm": False, "normalize_obs": False, "n_step": 1}
     plain |= {"num_critics": 1, "policy_delay": 1, "target_noise": 0.0} if name == "DDPG" else {}
     sides = {"Stable-Baselines3": peer("stable_baselines3", name, **shared)}
     sides["plainrl, float32"] = ours(ddpg_per, precision="fp32", **shared, **plain)
@@ -105,7 +105,7 @@ def dqn_sides() -> dict[str, Side]:
     """CartPole, 128-128, batches of 128, an update every 4 steps, epsilon 0.05. Ours alone prioritizes."""
     shared: dict[str, Any] = {"env_id": "CartPole-v1", "warm_up": 2000, "steps": 4000, "learning_starts": 1000}
     shared |= {"hidden": [128, 128], "batch_size": 128}
-    plain = {"double": False, "dueling": False, "layer_norm": False, "train_every": 4, "epsilon_steps": 1}
+    plain = {"double": False, "dueling": False, "layer_norm": False, "n_step": 1, "train_every": 4, "epsilon_steps": 1}
     theirs: dict[str, Any] = {"train_freq": 4, "target_update_interval": 250, "exploration_initial_eps": 0.05}
     return {
         "Stable-Baselines3": peer("stable_baselines3", "DQN", **shared, **theirs),
@@ -114,12 +114,13 @@ def dqn_sides() -> dict[str, Side]:
 
 
 def ppo_sides() -> dict[str, Side]:
-    """CartPole, 8 envs, 64-64, rollouts of 2,048, 10 epochs of batches of 256. Ours alone normalises."""
+    """CartPole, 8 envs, 64-64, rollouts of 2,048, 10 epochs of batches of 256. Neither normalises."""
     shared: dict[str, Any] = {"env_id": "CartPole-v1", "warm_up": 4096, "steps": 12_288}
     shared |= {"hidden": [64, 64], "batch_size": 256}
+    plain = {"normalize_obs": False, "normalize_rewards": False}
     return {
         "Stable-Baselines3": peer("stable_baselines3", "PPO", n_steps=256, n_epochs=10, **shared),
-        "plainrl, float32": ours(ppo, num_envs=8, rollout_steps=2048, epochs=10, **shared),
+        "plainrl, float32": ours(ppo, num_envs=8, rollout_steps=2048, epochs=10, **shared, **plain),
     }
 
 
