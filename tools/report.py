@@ -181,12 +181,16 @@ def scaling_table(speed: dict[str, Any]) -> str:
 
 
 def time_to_walk_table(runs: list[Run], speed: dict[str, Any]) -> str:
-    steps, seconds = np.median([first_crossing(run, 4000) for run in runs], axis=0)
-    theirs = TD3_STEPS_TO_4000 / np.median(speed["rates"]["td3"]["Stable-Baselines3"])
-    rows = [
-        [f"`ddpg_per.py`, median of {len(runs)} seeds", number(steps), number(seconds / 60), f"{theirs / seconds:.1f}"],
-        ["Stable-Baselines3's TD3, an estimate", number(TD3_STEPS_TO_4000), number(theirs / 60), "1"],
+    """Our runs' own clocks, and their steps at the rate that was measured turn about with the peer's."""
+    steps, clocked = np.median([first_crossing(run, 4000) for run in runs], axis=0)
+    rates = {label: np.median(rates) for label, rates in speed["rates"]["td3"].items()}
+    theirs = TD3_STEPS_TO_4000 / rates["Stable-Baselines3"]
+    sides = [
+        ("Stable-Baselines3's TD3: an estimate, at its measured rate", TD3_STEPS_TO_4000, theirs),
+        (f"`ddpg_per.py`: the median of {len(runs)} seeds, by their own clocks", steps, clocked),
+        ("`ddpg_per.py`: an estimate, those steps at its measured rate", steps, steps / rates["plainrl, its defaults"]),
     ]
+    rows = [[name, number(steps), number(seconds / 60), f"{theirs / seconds:.1f}"] for name, steps, seconds in sides]
     return table("To the first evaluation of 4,000|Steps|Minutes|Times quicker", rows)
 
 

@@ -96,8 +96,10 @@ def actor_critic_sides(name: str) -> dict[str, Side]:
     sides["plainrl, float32"] = ours(ddpg_per, precision="fp32", **shared, **plain)
     if ddpg_per.use_bf16(ddpg_per.Args(hidden=(256, 256))):
         sides["plainrl, bfloat16"] = ours(ddpg_per, precision="bf16", **shared, **plain)
-    if importlib.util.find_spec("sbx"):
+    if name == "DDPG" and importlib.util.find_spec("sbx"):
         sides["SBX"] = peer("sbx", name, **shared)
+    if name == "TD3":  # not like for like: this is the rate that the time to a good score rests on
+        sides["plainrl, its defaults"] = ours(ddpg_per, 600, 600, env_id="Walker2d-v4", learning_starts=300)
     return sides
 
 
