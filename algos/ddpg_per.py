@@ -14,21 +14,24 @@ drawn by priority with importance weights w, and with ' marking a slowly followi
     actor    maximises the mean of Q_1(s, mu(s))
     priority comes from max_i |Q_i(s, a) - y|: the worse critic's error
 
-The defaults add to DDPG: LAP replay with its Huber loss, n-step returns, normalised observations,
-LayerNorm in the critics, and TD3's two critics, delayed actor and target noise. Each has a flag.
+The defaults add to DDPG: LAP replay with its Huber loss, n-step returns, normalised observations, LayerNorm
+in the critics, a penalty on a saturated actor, and TD3's two critics, delayed actor and target noise.
+They also update only every second step, with falling step sizes. Each of these has a flag.
 
 Textbook DDPG:
-    python algos/ddpg_per.py --replay uniform --n-step 1 --no-normalize-obs --no-layer-norm --num-critics 1 \
-        --policy-delay 1 --target-noise 0 --hidden 400 300 --batch-size 64 --actor-lr 1e-4 --critic-lr 1e-3 \
-        --tau 0.001 --weight-decay 0.01 --noise ou --noise-sigma 0.2
+    python algos/ddpg_per.py --n-step 1 --no-normalize-obs --no-layer-norm --saturation-penalty 0 --train-every 1 \
+        --replay uniform --num-critics 1 --policy-delay 1 --target-noise 0 --hidden 400 300 --batch-size 64 \
+        --actor-lr 1e-4 --final-lr-scale 1 --tau 0.001 --weight-decay 0.01 --noise ou --noise-sigma 0.2
 TD3:
-    python algos/ddpg_per.py --replay uniform --n-step 1 --no-normalize-obs --no-layer-norm --batch-size 256 \
-        --critic-lr 3e-4 --learning-starts 25000
+    python algos/ddpg_per.py --n-step 1 --no-normalize-obs --no-layer-norm --saturation-penalty 0 --train-every 1 \
+        --replay uniform --target-noise 0.2 --actor-lr 3e-4 --critic-lr 3e-4 --final-lr-scale 1 --tau 0.005 \
+        --learning-starts 25000
 Classic DDPG+PER:
-    python algos/ddpg_per.py --replay rank --alpha 0.7 --beta 0.5 --resort-every 100 --loss mse --n-step 1 \
-        --no-normalize-obs --no-layer-norm --num-critics 1 --policy-delay 1 --target-noise 0 --buffer-size 10000 \
-        --batch-size 32 --hidden 400 300 --actor-lr 1e-4 --critic-lr 1e-4 --tau 0.01 --weight-decay 0.02 \
-        --max-grad-norm 5 --noise ou --noise-sigma 0.2 --noise-theta 0.15 --learning-starts 640
+    python algos/ddpg_per.py --n-step 1 --no-normalize-obs --no-layer-norm --saturation-penalty 0 --train-every 1 \
+        --replay rank --alpha 0.7 --beta 0.5 --resort-every 100 --loss mse --buffer-size 10000 --batch-size 32 \
+        --num-critics 1 --policy-delay 1 --target-noise 0 --hidden 400 300 --actor-lr 1e-4 --critic-lr 1e-4 \
+        --tau 0.01 --weight-decay 0.02 --max-grad-norm 5 --noise ou --noise-sigma 0.2 --noise-theta 0.15 \
+        --final-lr-scale 1 --learning-starts 640
 
 DDPG: Lillicrap et al. 2016, arXiv:1509.02971. TD3: Fujimoto et al. 2018, arXiv:1802.09477.
 PER: Schaul et al. 2016, arXiv:1511.05952. LAP: Fujimoto et al. 2020, arXiv:2007.06049.
@@ -105,20 +108,23 @@ class Args:
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 for hidden layers of 256 up, on CPUs with it
 
     gamma: float = 0.99  # discount per step
-    n_step: int = 3  # rewards summed before the target bootstraps
-    actor_lr: float = 3e-4  # Adam's step size for the actor
+    n_step: int = 5  # rewards summed before the target bootstraps
+    actor_lr: float = 5e-4  # Adam's step size for the actor
     critic_lr: float = 1e-3  # Adam's step size for the critics
+    final_lr_scale: float = 0.1  # the step sizes fall linearly to this fraction; 1 keeps them
+    anneal_steps: Count | None = None  # when they get there, and beta to 1; None is the first --total-timesteps
+    saturation_penalty: float = 0.1  # keeps the actor off the flat ends of its tanh; 0 is off
     weight_decay: float = 0.0  # L2 penalty on the critics, added to the gradient (not AdamW's kind)
     max_grad_norm: float = 0.0  # clip each optimizer's gradient to this norm; 0 is off
-    tau: float = 0.005  # how far the targets move towards the networks at each actor update
-    batch_size: int = 128  # rows in each update
-    learning_starts: Count = 5_000  # steps of random actions before the first update
-    train_every: Count = 1  # steps between rounds of updates
+    tau: float = 0.02  # how far the targets move towards the networks at each actor update
+    batch_size: int = 256  # rows in each update
+    learning_starts: Count = 3_000  # steps of random actions before the first update
+    train_every: Count = 2  # steps between rounds of updates
     updates_per_train: int = 1  # updates in each round
 
     num_critics: int = 2  # the target takes the lowest value: 1 is DDPG, 2 is TD3
     policy_delay: int = 2  # critic updates per actor update; 1 is off
-    target_noise: float = 0.2  # standard deviation of the noise on the target's action; 0 is off
+    target_noise: float = 0.1  # standard deviation of the noise on the target's action; 0 is off
     target_noise_clip: float = 0.5  # the limit of that noise
 
     noise: Literal["gaussian", "ou"] = "gaussian"  # exploration noise; ou is Ornstein-Uhlenbeck
@@ -129,7 +135,6 @@ class Args:
     buffer_size: Count = 1_000_000  # rows kept
     alpha: float | None = None  # strength of prioritizing; None is 0.6 for proportional, 0.7 rank, 0.4 lap
     beta: float | None = None  # first exponent of the importance weights; None is 0.4 for proportional, 0.5 rank
-    anneal_steps: Count | None = None  # beta reaches 1 at this step; None is the run's first --total-timesteps
     loss: Literal["mse", "huber"] | None = None  # of the TD errors; None is huber for lap, otherwise mse
     priority_eps: float = 1e-6  # proportional: added to each |error|
     min_priority: float = 1.0  # lap: the floor under each |error|; also the Huber loss's threshold
@@ -142,9 +147,9 @@ class Args:
             "batch_size train_every updates_per_train num_critics policy_delay": (1, 1e15),
             "buffer_size anneal_steps resort_every": (1, 1e15),
             "seed learning_starts weight_decay max_grad_norm priority_eps": (0, 1e15),
-            "target_noise target_noise_clip noise_sigma": (0, 1e15),
+            "target_noise target_noise_clip noise_sigma saturation_penalty": (0, 1e15),
             "actor_lr critic_lr min_priority": (1e-15, 1e15),
-            "gamma tau noise_theta alpha beta": (0, 1),
+            "gamma tau final_lr_scale noise_theta alpha beta": (0, 1),
             "stop_at_return": (-math.inf, math.inf),
         }
         for names, (low, high) in ranges.items():
@@ -237,7 +242,7 @@ class Networks(nn.Module):
         super().__init__()
         inputs, actions = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space)
         bf16 = use_bf16(args)
-        self.actor = nn.Sequential(MLP([inputs, *args.hidden, actions], False, bf16), nn.Tanh())
+        self.actor = MLP([inputs, *args.hidden, actions], False, bf16)  # mu is the tanh of this
         self.critics = nn.ModuleList(
             MLP([inputs + actions, *args.hidden, 1], args.layer_norm, bf16) for _ in range(args.num_critics)
         )
@@ -297,6 +302,10 @@ def td_loss(values: Tensor, target: Tensor, weights: Tensor, loss: str | None, t
     return (weights * losses).mean(dim=-1)
 
 
+def annealed(final_scale: float, steps: int, anneal_steps: int) -> float:
+    return 1 + (final_scale - 1) * min(1.0, steps / anneal_steps)
+
+
 def next_noise(noise: np.ndarray, theta: float, sigma: float, rng: np.random.Generator) -> np.ndarray:
     """One Ornstein-Uhlenbeck step. With theta 1 nothing is remembered, which is plain Gaussian noise."""
     return (1 - theta) * noise + sigma * rng.standard_normal(noise.shape)
@@ -322,7 +331,7 @@ def critic_loss(nets: Networks, rows: dict[str, Tensor], args: Args) -> tuple[Te
     with torch.no_grad():
         # Noise on the next action keeps the actor from exploiting a narrow, false peak in Q.
         noise = (args.target_noise * rows["noise"]).clamp(-args.target_noise_clip, args.target_noise_clip)
-        next_action = (nets.target_actor(rows["next_obs"]) + noise).clamp(-1, 1)
+        next_action = (nets.target_actor(rows["next_obs"]).tanh() + noise).clamp(-1, 1)
         next_values = q_values(nets.target_critics, rows["next_obs"], next_action)
         target = td_target(rows["reward"], rows["discount"], next_values)
     values = q_values(nets.critics, rows["obs"], rows["action"])
@@ -330,9 +339,17 @@ def critic_loss(nets: Networks, rows: dict[str, Tensor], args: Args) -> tuple[Te
     return loss, (values.detach() - target).abs().amax(dim=0)
 
 
-def actor_loss(nets: Networks, obs: Tensor) -> Tensor:
-    """-Q_1(s, mu(s)). The gradient flows through the critic's action input into the actor."""
-    return -nets.critics[0](torch.cat([obs, nets.actor(obs)], dim=-1)).mean()
+def actor_loss(nets: Networks, obs: Tensor, saturation_penalty: float) -> Tensor:
+    """-Q_1(s, mu(s)). The gradient flows through the critic's action input into the actor.
+
+    Far out on the tanh that gradient vanishes, and an action pinned at its limit would stay there.
+    So whatever goes into the tanh beyond +-1.5, an action of +-0.9, is penalised by its square.
+    """
+    unsquashed = nets.actor(obs)
+    value = nets.critics[0](torch.cat([obs, unsquashed.tanh()], dim=-1)).mean()
+    if not saturation_penalty:
+        return -value
+    return -value + F.softshrink(unsquashed, 1.5).square().sum(dim=-1).mean() * saturation_penalty
 
 
 @torch.no_grad()
@@ -343,7 +360,7 @@ def soft_update(targets: Sequence[Tensor], online: Sequence[Tensor], tau: float)
 
 def act(nets: Networks, obs: np.ndarray, device: str) -> np.ndarray:
     with torch.inference_mode():
-        return nets.actor(torch.from_numpy(obs).to(device)).cpu().numpy()
+        return nets.actor(torch.from_numpy(obs).to(device)).tanh().cpu().numpy()
 
 
 def make_policy(nets: Networks, normalizer: Normalizer, env: gym.Env, device: str) -> Callable[[Any], Any]:
@@ -422,6 +439,8 @@ def train(args: Args) -> dict[str, Any]:
             # Learn: the critics at every update; the actor and the targets at every `policy_delay`-th.
             if run.steps >= args.learning_starts and run.due(args.train_every) and len(replay):
                 beta = min(1.0, args.beta + (1 - args.beta) * run.steps / args.anneal_steps)
+                for adam, lr in ((actor_adam, args.actor_lr), (critic_adam, args.critic_lr)):
+                    adam.param_groups[0]["lr"] = lr * annealed(args.final_lr_scale, run.steps, args.anneal_steps)
                 for update in range(args.updates_per_train):
                     batch = replay.sample(args.batch_size, beta)
                     arrays = batch.data | {name: normalizer(batch.data[name]) for name in ("obs", "next_obs")}
@@ -431,7 +450,8 @@ def train(args: Args) -> dict[str, Any]:
                     losses["loss/critic"] = descend(critic_adam, loss, args.max_grad_norm)
                     replay.update(batch.ids, errors.cpu().numpy())
                     if (run.steps // args.train_every * args.updates_per_train + update) % args.policy_delay == 0:
-                        losses["loss/actor"] = descend(actor_adam, actor_loss(nets, rows["obs"]), args.max_grad_norm)
+                        loss = actor_loss(nets, rows["obs"], args.saturation_penalty)
+                        losses["loss/actor"] = descend(actor_adam, loss, args.max_grad_norm)
                         soft_update(nets.targets, nets.online, args.tau)
 
             # Log, evaluate and save.

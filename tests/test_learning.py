@@ -99,6 +99,12 @@ def test_updates_keep_their_period(name, flags, tmp_path):
     assert checkpoint(tmp_path)["replay"]["counts"].sum() == (200 // 4) * 3 * 16
 
 
+@pytest.mark.parametrize(("name", "optimizer"), [("ddpg_per", "actor_adam"), ("ppo", "adam")])
+def test_the_step_size_falls(name, optimizer, tmp_path):
+    train(name, tmp_path, f"{short(name)} --actor-lr 0.01 --final-lr-scale 0.2 --anneal-steps 600")
+    assert checkpoint(tmp_path)[optimizer]["param_groups"][0]["lr"] == pytest.approx(0.006)
+
+
 def test_the_actor_is_delayed(tmp_path):
     train("ddpg_per", tmp_path, f"{short('ddpg_per')} --learning-starts 101 --train-every 2 --policy-delay 4")
     assert [checkpoint(tmp_path)[adam]["state"][0]["step"] for adam in ("critic_adam", "actor_adam")] == [100, 25]

@@ -60,10 +60,18 @@ def test_the_critic_loss_smooths_the_target_and_reports_the_worse_error():
 
 def test_the_actor_climbs_q_and_leaves_the_critics_alone():
     nets = linear_networks(ddpg_per.Args(hidden=(), precision="fp32"))
-    loss = ddpg_per.actor_loss(nets, torch.zeros(3, 2))
+    loss = ddpg_per.actor_loss(nets, torch.zeros(3, 2), 0.1)
     assert ddpg_per.descend(torch.optim.SGD(nets.actor.parameters(), 0.1), loss, 0) == -1
-    assert nets.actor(torch.zeros(2)).item() == pytest.approx(math.tanh(0.1))
+    assert nets.actor(torch.zeros(2)).item() == pytest.approx(0.1)
     assert all(parameter.grad is None for parameter in nets.critics.parameters())
+
+
+@pytest.mark.parametrize(("output", "weight", "penalty"), [(1.5, 0.1, 0), (-3.5, 0.1, 0.4), (3.5, 0, 0)])
+def test_only_a_saturated_actor_is_penalised(output, weight, penalty):
+    nets = linear_networks(ddpg_per.Args(hidden=()))
+    nets.actor.layers[0].bias.data[:] = output
+    loss = ddpg_per.actor_loss(nets, torch.zeros(3, 2), weight)
+    assert loss.item() == pytest.approx(penalty - 1 - math.tanh(output), abs=1e-6)
 
 
 def test_a_soft_update_moves_every_target():
