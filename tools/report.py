@@ -177,7 +177,7 @@ def ratios_table(speed: dict[str, Any]) -> str:
 def scaling_table(speed: dict[str, Any]) -> str:
     cells = "{sampler}|{rows:,}|{microseconds:,.0f}|{memory:.2f}|{save_seconds:.1f}"
     rows = [cells.format(**point).split("|") for point in speed["scaling"]]
-    return table("Sampler|Rows|Microseconds a step|Memory over the rows'|Seconds to save", rows)
+    return table("Sampler|Rows|Microseconds a step|Memory ratio|Seconds to save", rows) + "\n\n" + speed_method(speed)
 
 
 def time_to_walk_table(runs: list[Run], speed: dict[str, Any]) -> str:
