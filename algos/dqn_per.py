@@ -415,8 +415,6 @@ def refusing(culprit: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error.__context__, KeyboardInterrupt):  # as when Ctrl-C lands inside torch.save
-            raise error.__context__ from None
         sys.exit(f"error: {culprit}: {error!s:.500}")
 
 
@@ -429,12 +427,18 @@ def finite(value: Any, what: str) -> Any:
 
 def write(path: Path, data: dict[str, Any]) -> None:
     """Write beside `path` and then rename, so that a kill or a full disk leaves the old file whole."""
-    with refusing(f"cannot write {path}"):
+    try:
         with open(path.with_suffix(".partial"), "wb") as file:
             torch.save(data, file) if path.suffix == ".pt" else file.write(json.dumps(data, default=str).encode())
             file.flush()
             os.fsync(file.fileno())
         os.replace(file.name, path)
+    except (OSError, RuntimeError) as error:
+        path.with_suffix(".partial").unlink(missing_ok=True)
+        cause = error.__context__ if isinstance(error, RuntimeError) else None  # torch.save hides what stopped it
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from None
+        sys.exit(f"error: cannot write {path}: {cause or error}")
 
 
 def load_args(run_dir: Path) -> Args:

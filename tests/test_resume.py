@@ -108,16 +108,22 @@ def test_with_no_checkpoint_yet_resume_starts_from_step_0(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", RESUMING)
-def test_a_full_disk_leaves_the_last_checkpoint_whole(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("trouble", "exit_"), [(OSError(28, "No space left"), "No space"), (KeyboardInterrupt(), "130")]
+)
+def test_a_save_cut_short_leaves_the_last_checkpoint_whole(name, trouble, exit_, tmp_path, monkeypatch):
     def half_save(_, file):
         file.write(b"half")
-        raise OSError(28, "No space left on device")
+        try:
+            raise trouble
+        finally:
+            raise RuntimeError("unexpected pos")  # as torch.save does, on closing its archive
 
     train(name, tmp_path, short(name))
     monkeypatch.setattr(torch, "save", half_save)
-    with pytest.raises(SystemExit, match="No space left"):
+    with pytest.raises(SystemExit, match=exit_):
         train(name, tmp_path, "--resume --total-timesteps 400")
-    assert checkpoint(tmp_path)["result"]["steps"] == 300
+    assert checkpoint(tmp_path)["result"]["steps"] == 300 and not (tmp_path / "checkpoint.partial").exists()
 
 
 @pytest.mark.parametrize("name", RESUMING)
