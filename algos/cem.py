@@ -1,6 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["gymnasium>=1.4,<2", "mujoco>=4.2,<5", "numpy>=2", "tensorboard", "torch>=2.13", "tqdm", "tyro>=1"]
+# dependencies = [
+#     "gymnasium>=1.4,<2", "imageio", "mujoco>=4.2,<5", "numpy>=2", "tensorboard", "torch>=2.13", "tqdm", "tyro>=1",
+# ]
 # ///
 """The cross-entropy method: search for a linear policy, with no gradients. For Discrete and Box actions.
 

@@ -18,6 +18,7 @@ from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
+import imageio.v2 as imageio
 import numpy as np
 import tyro
 
@@ -94,8 +95,6 @@ class Recorder(gym.Wrapper):
             sys.exit(f"error: --video: cannot render: {error!s:.200}" + ("mujoco" in sys.modules) * f". {INSTALL_GL}")
         try:
             if self.file is None:
-                import imageio.v2 as imageio
-
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 gif: dict[str, Any] = {"duration": 1000 / self.rate, "loop": 0}
                 mp4: dict[str, Any] = {"fps": self.rate, "macro_block_size": 2}
@@ -123,7 +122,7 @@ class Recorder(gym.Wrapper):
 
 
 def play(args: Args) -> list[float]:
-    if args.video and not (importlib.util.find_spec("imageio") and importlib.util.find_spec("imageio_ffmpeg")):
+    if args.video and not importlib.util.find_spec("imageio_ffmpeg"):
         sys.exit(f"error: --video {INSTALL_VIDEO}")
     if sys.platform == "linux":
         if args.window and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
