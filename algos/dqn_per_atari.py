@@ -160,6 +160,7 @@ class Args:
         self.anneal_steps = self.anneal_steps or self.total_timesteps
         self.alpha = DEFAULT_ALPHA[self.replay] if self.alpha is None else self.alpha
         self.beta = DEFAULT_BETA[self.replay] if self.beta is None else self.beta
+        self.eval_epsilon = 0.001 * is_atari(self.env_id) if self.eval_epsilon is None else self.eval_epsilon
 
 
 def with_defaults(args: Args, env: gym.Env) -> Args:
@@ -167,7 +168,6 @@ def with_defaults(args: Args, env: gym.Env) -> Args:
     if not is_image(env.observation_space):
         sys.exit(f"error: --env-id {args.env_id}: {SCRIPT} needs an image, not {env.observation_space}; try dqn_per.py")
     defaults: dict[str, Any] = LARGE if min(blank_input(env).shape[1:]) >= 36 else SMALL
-    defaults = defaults | {"eval_epsilon": 0.001 if is_atari(args.env_id) else 0.0}
     return replace(args, **{name: value for name, value in defaults.items() if getattr(args, name) is None})
 
 
@@ -206,7 +206,8 @@ def make_atari(env_id: str, max_episode_steps: int = 27_000, **kwargs: Any) -> g
     ale = from_extra("atari", "ale_py")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     from_extra("atari", "cv2").setNumThreads(1)
-    env = gym.make(env_id, **{"frameskip": 1} | kwargs)  # v5 would skip 4 frames by itself, making 16
+    kwargs.setdefault("frameskip", 1)  # v5 would skip 4 frames by itself, making 16
+    env = gym.make(env_id, **kwargs)
     env = gym.wrappers.FrameStackObservation(Serve(gym.wrappers.AtariPreprocessing(env)), 4)
     env.metadata = env.metadata | {"render_fps": 15}
     return gym.wrappers.TimeLimit(env, max_episode_steps)

@@ -1,9 +1,23 @@
 """Turns one env's steps into n-step transitions."""
 
 from collections import deque
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+Obs = ArrayLike | Mapping[str, ArrayLike]
+
+
+def _copy(obs: Obs) -> Any:
+    return {key: np.array(part) for key, part in obs.items()} if isinstance(obs, Mapping) else np.array(obs)
+
+
+def _stack(name: str, rows: tuple) -> dict[str, np.ndarray]:
+    if isinstance(rows[0], dict):
+        return {f"{name}.{key}": np.array([row[key] for row in rows]) for key in rows[0]}
+    return {name: np.array(rows)}
 
 
 class NStepWindow:
@@ -15,24 +29,26 @@ class NStepWindow:
         discount = gamma^k, or 0 if the episode terminated; a time limit keeps its gamma^k
 
     so the target is always `reward + discount * value(next_obs)`.
+
+    An observation is an array, or a dict of arrays, whose parts come out as `obs.KEY` and `next_obs.KEY`.
     """
 
     def __init__(self, n: int, gamma: float) -> None:
         if n < 1 or not 0 <= gamma <= 1:
             raise ValueError(f"n must be at least 1 and gamma in [0, 1], not {n} and {gamma}")
         self.n, self.gamma = n, gamma
-        self._open: deque[tuple[np.ndarray, np.ndarray, float]] = deque()  # steps still waiting for rewards
+        self._open: deque[tuple[Any, np.ndarray, float]] = deque()  # steps still waiting for rewards
         self._complete: list[tuple] = []
 
     def push(
-        self, obs: ArrayLike, action: ArrayLike, reward: float, next_obs: ArrayLike, terminated: bool, truncated: bool
+        self, obs: Obs, action: ArrayLike, reward: float, next_obs: Obs, terminated: bool, truncated: bool
     ) -> None:
         """Copy in a step. It completes the transition that began n steps ago, or at an episode's end all of them."""
-        self._open.append((np.array(obs), np.array(action), float(reward)))
+        self._open.append((_copy(obs), np.array(action), float(reward)))
         while len(self._open) >= (1 if terminated or truncated else self.n):
             total = sum(self.gamma**k * step[2] for k, step in enumerate(self._open))
             discount = 0.0 if terminated else self.gamma ** len(self._open)
-            self._complete.append((*self._open.popleft()[:2], total, discount, np.array(next_obs)))
+            self._complete.append((*self._open.popleft()[:2], total, discount, _copy(next_obs)))
 
     def ready(self) -> int:
         """How many transitions `take` would return."""
@@ -44,9 +60,9 @@ class NStepWindow:
             raise ValueError("no transition is complete; check `ready` first")
         (obs, action, reward, discount, next_obs), self._complete = zip(*self._complete, strict=True), []
         return {
-            "obs": np.array(obs),
+            **_stack("obs", obs),
             "action": np.array(action),
             "reward": np.array(reward, np.float32),
             "discount": np.array(discount, np.float32),
-            "next_obs": np.array(next_obs),
+            **_stack("next_obs", next_obs),
         }

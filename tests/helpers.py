@@ -14,17 +14,26 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("[a-z]*.py"))
-REPLAYING = ["ddpg_per", "dqn_per"]
+# One process, and so repeatable: all but apex_dqn, which test_apex.py covers where it differs.
+SINGLE = [name for name in SCRIPTS if name != "apex_dqn"]
+REPLAYING = ["bootstrapped_dqn", "ddpg_per", "dqn_per", "dqn_per_atari", "ensemble_ddpg", "sac_per"]
 RESUMING = [*REPLAYING, "ppo"]
+SQUASHING = ["ddpg_per", "ensemble_ddpg", "sac_per"]
 WITH_NETWORK = [name for name in SCRIPTS if name not in ("cem", "tabular_q")]
 # Settings under which a few hundred steps include some updates.
+SMALL_REPLAY = "--hidden 16 --batch-size 16 --learning-starts 100 --buffer-size 1000"
 SMALL = {
     "a2c": "--hidden 16 --num-envs 2",
+    "apex_dqn": f"{SMALL_REPLAY} --target-every 50 --num-actors 1 --rollout-steps 10",
+    "bootstrapped_dqn": f"{SMALL_REPLAY} --target-every 50 --head-hidden 8 --num-heads 3",
     "cem": "--population 5",
-    "ddpg_per": "--hidden 16 --batch-size 16 --learning-starts 100 --buffer-size 1000",
-    "dqn_per": "--hidden 16 --batch-size 16 --learning-starts 100 --buffer-size 1000 --target-every 50",
+    "ddpg_per": SMALL_REPLAY,
+    "dqn_per": f"{SMALL_REPLAY} --target-every 50",
+    "dqn_per_atari": f"{SMALL_REPLAY} --target-every 50",
+    "ensemble_ddpg": f"{SMALL_REPLAY} --head-hidden 8 --num-heads 3",
     "ppo": "--hidden 16 --num-envs 2 --rollout-steps 100 --epochs 2",
     "reinforce": "--hidden 16",
+    "sac_per": SMALL_REPLAY,
     "tabular_q": "--bins 2",
 }
 CHILD_ENV = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
@@ -34,9 +43,14 @@ def script(name):
     return importlib.import_module(f"algos.{name}")
 
 
+def toy_kwargs(name):
+    """What makes a toy env fit the script."""
+    return {"actions": "box" if name in SQUASHING else "discrete"} | ({"pixels": True} if "atari" in name else {})
+
+
 def toy(name, env="Cue-v0", **kwargs):
-    """Flags for a toy env, with actions that the script takes unless they are given."""
-    kwargs = {"actions": "box" if name == "ddpg_per" else "discrete"} | kwargs
+    """Flags for a toy env, with spaces that the script takes unless they are given."""
+    kwargs = toy_kwargs(name) | kwargs | ({"pixels": False} if "observations" in kwargs else {})
     return f"--env-id toy_envs:{env} --env-kwargs {shlex.quote(json.dumps(kwargs))}"
 
 
@@ -68,6 +82,16 @@ def events(run_dir):
 
 def logged(run_dir, tag):
     return [event.value for event in events(run_dir).Scalars(tag)]
+
+
+def replay_rows(run_dir):
+    """(obs, next_obs, reward, discount) for each row of a run whose observations are one number."""
+    replay = checkpoint(run_dir)["replay"]
+    obs = [replay.get(f"data/{key}", replay.get(f"data/{key}.vector")) for key in ("obs", "next_obs")]
+    obs = [replay["frames"][slots] for slots in obs] if "frames" in replay else obs
+    return list(
+        zip(*(x.flatten().tolist() for x in [*obs, replay["data/reward"], replay["data/discount"]]), strict=True)
+    )
 
 
 def contents(folder):

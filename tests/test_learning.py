@@ -1,16 +1,34 @@
 """Each script finds the known optimum of tiny envs, whatever their spaces."""
 
 import pytest
-from helpers import REPLAYING, SCRIPTS, assert_same_model, checkpoint, logged, script, short, toy, train
+from helpers import (
+    REPLAYING,
+    SCRIPTS,
+    SINGLE,
+    SQUASHING,
+    assert_same_model,
+    checkpoint,
+    logged,
+    replay_rows,
+    script,
+    short,
+    toy,
+    train,
+)
 
 GRADIENT = ["offset", "far", "lopsided"]
 SOLVES = {
     "a2c": GRADIENT,
+    "apex_dqn": ["multi"],
+    "bootstrapped_dqn": ["offset", "multi"],
     "cem": GRADIENT,
     "ddpg_per": ["far", "lopsided"],
     "dqn_per": ["offset", "multi"],
+    "dqn_per_atari": ["offset", "multi"],
+    "ensemble_ddpg": ["far", "lopsided"],
     "ppo": [*GRADIENT, "multi"],
     "reinforce": GRADIENT,
+    "sac_per": ["far", "lopsided"],
     "tabular_q": ["offset"],
 }
 
@@ -27,6 +45,14 @@ def test_the_defaults_solve_a_trivial_env(name, actions, tmp_path):
         ("a2c", "--total-timesteps 20000 --critic-lr 0.01"),
         ("ddpg_per", "--total-timesteps 2000 --learning-starts 500 --hidden 32 32 --tau 0.1 --noise-sigma 0.5"),
         ("dqn_per", "--total-timesteps 4000 --hidden 32 --lr 0.01 --target-every 50"),
+        ("apex_dqn", "--total-timesteps 4000 --hidden 32 --lr 0.01 --target-every 50"),
+        ("bootstrapped_dqn", "--total-timesteps 3000 --hidden 32 --num-heads 3 --lr 0.01 --target-every 20"),
+        (
+            "dqn_per_atari",
+            "--total-timesteps 3000 --learning-starts 500 --lr 0.01 --target-every 50 --no-clip-rewards",
+        ),
+        ("ensemble_ddpg", "--total-timesteps 2000 --hidden 16 --num-heads 2 --tau 0.1 --noise-sigma 0.5"),
+        ("sac_per", "--total-timesteps 2500 --learning-starts 500 --hidden 32 32 --tau 0.2 --critic-lr 0.01"),
         ("ppo", "--total-timesteps 20000 --rollout-steps 256 --entropy-coef 0.2 --critic-lr 0.01"),
         ("tabular_q", "--total-timesteps 2000"),
     ],
@@ -48,29 +74,29 @@ def test_the_termination_penalty_is_learned_but_not_reported(tmp_path):
     assert set(logged(tmp_path, "train/return")) == {2, 3, 4}
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", [name for name in SINGLE if name != "dqn_per_atari"])
 @pytest.mark.parametrize("observations", ["discrete", "tuple", "grid", "nested"])
 def test_observations_need_not_be_vectors(name, observations, tmp_path):
     flags = "--bins 1" if (name, observations) == ("tabular_q", "grid") else ""
     assert train(name, tmp_path, f"{short(name)} {toy(name, observations=observations)} {flags}")["steps"] == 300
 
 
-@pytest.mark.parametrize("name", ["a2c", "cem", "ddpg_per", "ppo", "reinforce"])
+@pytest.mark.parametrize("name", ["a2c", "cem", "ppo", "reinforce", *SQUASHING])
 @pytest.mark.parametrize("actions", ["matrix", "integer", "unbounded", "huge"])
 def test_any_box_gets_only_actions_inside_it(name, actions, tmp_path):
-    if name == "ddpg_per" and actions in ("unbounded", "huge"):
+    if name in SQUASHING and actions in ("unbounded", "huge"):
         pytest.skip("refused, as it squashes")
     assert train(name, tmp_path, f"{short(name)} {toy(name, actions=actions)}")["steps"] == 300  # the env checks
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", SINGLE)
 def test_how_an_env_handles_its_arrays_makes_no_difference(name, tmp_path):
     for rude in (False, True):
         train(name, tmp_path / str(rude), f"{short(name)} {toy(name, actions=SOLVES[name][-1], rude=rude)}")
     assert_same_model(tmp_path / "False", tmp_path / "True")
 
 
-@pytest.mark.parametrize("name", ["ddpg_per", "ppo"])
+@pytest.mark.parametrize("name", [*SQUASHING, "ppo"])
 def test_the_normaliser_is_saved_and_frozen(name, tmp_path):
     flags = f"{toy(name, actions='box', observations='distant')} --total-timesteps 3e4 --eval-every 1e3"
     assert train(name, tmp_path, f"{flags} --stop-at-return 10")["eval_return"] == 10
@@ -79,21 +105,22 @@ def test_the_normaliser_is_saved_and_frozen(name, tmp_path):
     assert actions[:2] == actions[-2:] == pytest.approx([-0.5, 0.5], abs=0.4)
 
 
-@pytest.mark.parametrize(("name", "flags"), [("ddpg_per", ""), ("dqn_per", ""), ("dqn_per", "--num-envs 4")])
+def with_many_envs(count):
+    """Each replaying script with one env, and those that can have more with `count`."""
+    many = [(name, f"--num-envs {count}") for name in REPLAYING if hasattr(script(name).Args, "num_envs")]
+    return pytest.mark.parametrize(("name", "flags"), [(name, "") for name in REPLAYING] + many)
+
+
+@with_many_envs(4)
 def test_the_replay_holds_true_steps_only(name, flags, tmp_path):
     train(name, tmp_path, f"{short(name)} {toy(name, 'Count-v0')} --n-step 2 --gamma 0.5 {flags}")
-    replay = checkpoint(tmp_path)["replay"]
-    rows = list(
-        zip(
-            *(replay[f"data/{key}"].flatten().tolist() for key in ("obs", "next_obs", "reward", "discount")),
-            strict=True,
-        )
-    )
+    rows = replay_rows(tmp_path)
     assert len(rows) == 300 and set(rows) == {(0, 2, 1.5, 0.25), (1, 3, 1.5, 0.25), (2, 3, 1, 0.5)}
-    assert set(logged(tmp_path, "value/real")) == {1.75}
+    if name in ("ddpg_per", "dqn_per"):
+        assert set(logged(tmp_path, "value/real")) == {1.75}
 
 
-@pytest.mark.parametrize(("name", "flags"), [("ddpg_per", ""), ("dqn_per", ""), ("dqn_per", "--num-envs 10")])
+@with_many_envs(10)
 def test_updates_keep_their_period(name, flags, tmp_path):
     train(name, tmp_path, f"{short(name)} --learning-starts 101 --train-every 4 --updates-per-train 3 {flags}")
     assert checkpoint(tmp_path)["replay"]["counts"].sum() == (200 // 4) * 3 * 16
@@ -105,8 +132,9 @@ def test_the_step_size_falls(name, optimizer, tmp_path):
     assert checkpoint(tmp_path)[optimizer]["param_groups"][0]["lr"] == pytest.approx(0.006)
 
 
-def test_the_actor_is_delayed(tmp_path):
-    train("ddpg_per", tmp_path, f"{short('ddpg_per')} --learning-starts 101 --train-every 2 --policy-delay 4")
+@pytest.mark.parametrize("name", SQUASHING)
+def test_the_actor_is_delayed(name, tmp_path):
+    train(name, tmp_path, f"{short(name)} --learning-starts 101 --train-every 2 --policy-delay 4")
     assert [checkpoint(tmp_path)[adam]["state"][0]["step"] for adam in ("critic_adam", "actor_adam")] == [100, 25]
 
 
@@ -120,11 +148,40 @@ def test_beta_rises_to_1(name, tmp_path, monkeypatch):
     assert (betas[0], betas[-1]) == pytest.approx((0.5 + 0.5 / 3, 1))
 
 
-@pytest.mark.parametrize("name", REPLAYING)
+@pytest.mark.parametrize("name", ["ddpg_per", "dqn_per", "sac_per"])
 def test_bfloat16_learns_and_keeps_weights_in_float32(name, tmp_path):
     flags = f"{toy(name)} --precision bf16 --hidden 32 32 --learning-starts 300 --eval-every 200 --stop-at-return 10"
     assert train(name, tmp_path, f"{flags} --total-timesteps 5000")["eval_return"] == 10
     assert {str(weight.dtype) for weight in checkpoint(tmp_path)["model"].values()} == {"torch.float32"}
+
+
+@pytest.mark.parametrize("name", ["apex_dqn", "bootstrapped_dqn", "dqn_per_atari", "ensemble_ddpg", "sac_per"])
+def test_learning_from_an_image_that_stays_bytes(name, tmp_path):
+    flags = f"{toy(name, observations='image')} --hidden 32 --batch-size 32 --learning-starts 300 --eval-every 200"
+    assert train(name, tmp_path, f"{flags} --total-timesteps 1e4 --stop-at-return 10")["eval_return"] == 10
+    images = checkpoint(tmp_path)["replay"]["data/obs.image0" if name == "sac_per" else "frames"]
+    assert str(images.dtype) == "torch.uint8" and images.shape[1:] == (3, 6, 6)
+
+
+def test_sac_joins_an_image_and_a_vector(tmp_path):
+    flags = "--env-id toy_envs:TwoCues-v0 --hidden 64 --batch-size 64 --learning-starts 300 --eval-every 500"
+    assert train("sac_per", tmp_path, f"{flags} --total-timesteps 1e4 --stop-at-return 10")["eval_return"] == 10
+
+
+def test_bootstrapped_heads_explore_deeper_than_epsilon_greedy(tmp_path):
+    """A short chain, to be quick; benchmarks.md has the long one."""
+    flags = """--env-id toy_envs:Chain-v0 --env-kwargs '{"length": 16}' --eval-every 1000 --stop-at-return 1"""
+    assert train("bootstrapped_dqn", tmp_path / "deep", f"{flags} --total-timesteps 3e4")["eval_return"] == 1
+    steps = checkpoint(tmp_path / "deep")["result"]["steps"]
+    assert train("dqn_per", tmp_path / "dithering", f"{flags} --total-timesteps {steps}")["eval_return"] < 0.1
+
+
+def test_each_head_gets_its_share_of_rows_and_the_model_learns(tmp_path):
+    flags = f"{toy('bootstrapped_dqn', 'Count-v0')} --total-timesteps 2000 --mask-prob 0.25 --model-coef 1"
+    train("bootstrapped_dqn", tmp_path, f"{short('bootstrapped_dqn')} {flags}")
+    assert checkpoint(tmp_path)["replay"]["data/mask"].float().mean(0).tolist() == pytest.approx([0.25] * 3, abs=0.05)
+    assert (misses := logged(tmp_path, "loss/model"))[-1] < misses[0] / 5
+    assert min(logged(tmp_path, "heads/spread")) > 0
 
 
 def test_worker_processes_change_nothing(tmp_path):

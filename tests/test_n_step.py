@@ -56,3 +56,12 @@ def test_every_step_becomes_the_transition_that_the_formula_gives(n, gamma, epis
             assert rows["next_obs"][t] == end
             assert rows["reward"][t] == pytest.approx(np.polyval(rewards[t:end][::-1], gamma), abs=1e-4)
             assert rows["discount"][t] == pytest.approx(0 if terminated and end == len(rewards) else gamma ** (end - t))
+
+
+def test_a_dict_observation_comes_out_part_by_part():
+    window, obs = NStepWindow(1, 0.5), {"image": np.zeros((2, 2), np.uint8), "vector": np.zeros(3, np.float32)}
+    window.push(obs, 0, 1.0, {key: part + 1 for key, part in obs.items()}, False, False)
+    obs["image"] += 9
+    rows = window.take()
+    assert set(rows) == {"obs.image", "obs.vector", "next_obs.image", "next_obs.vector", "action", "reward", "discount"}
+    assert (rows["obs.image"].sum(), rows["next_obs.image"].sum(), rows["next_obs.image"].dtype) == (0, 4, np.uint8)

@@ -8,7 +8,20 @@ import re
 
 import pytest
 import torch
-from helpers import REPLAYING, RESUMING, ROOT, SCRIPTS, WITH_NETWORK, contents, python, script, short, toy, train
+from helpers import (
+    REPLAYING,
+    RESUMING,
+    ROOT,
+    SCRIPTS,
+    SQUASHING,
+    WITH_NETWORK,
+    contents,
+    python,
+    script,
+    short,
+    toy,
+    train,
+)
 
 every_script = pytest.mark.parametrize("name", SCRIPTS)
 
@@ -58,9 +71,16 @@ def test_an_unusable_space_is_printed(name, refusal):
     assert "Sequence(Discrete(2)" in refusal(name, toy(name, observations="sequence"))
 
 
+@pytest.mark.parametrize("name", SQUASHING)
 @pytest.mark.parametrize("actions", ["unbounded", "huge", "discrete"])
-def test_a_squashing_script_needs_bounds(actions, refusal):
-    assert re.search(r"not (Box|Discrete)\(", refusal("ddpg_per", toy("ddpg_per", actions=actions)))
+def test_a_squashing_script_needs_bounds(name, actions, refusal):
+    assert re.search(r"not (Box|Discrete)\(", refusal(name, toy(name, actions=actions)))
+
+
+def test_the_pixel_script_needs_an_image(refusal):
+    assert re.search(
+        r"needs an image, not Box.*dqn_per\.py", refusal("dqn_per_atari", "--env-id CartPole-v1 --env-kwargs {}")
+    )
 
 
 @pytest.mark.parametrize("name", WITH_NETWORK)
@@ -68,7 +88,7 @@ def test_an_unknown_device_is_named(name, refusal):
     assert "--device cuda:99" in refusal(name, "--device cuda:99")
 
 
-@pytest.mark.parametrize("name", REPLAYING)
+@pytest.mark.parametrize("name", [*REPLAYING, "apex_dqn"])
 def test_a_replay_larger_than_memory(name, refusal):
     assert re.search("--buffer-size 10000000000000: .* GB", refusal(name, "--buffer-size 1e13"))
 

@@ -17,6 +17,7 @@ from helpers import (
     RESUMING,
     ROOT,
     SMALL,
+    SQUASHING,
     assert_same_model,
     checkpoint,
     contents,
@@ -45,10 +46,15 @@ def start(name, run_dir, flags):
     return process
 
 
-@pytest.mark.parametrize("name", REPLAYING)
-@pytest.mark.parametrize("sampler", ["uniform", "proportional", "rank", "lap"])
+@pytest.mark.parametrize(
+    ("name", "sampler"),
+    [(name, "rank") for name in REPLAYING]
+    + [(name, sampler) for name in ("ddpg_per", "dqn_per") for sampler in ("uniform", "proportional", "lap")],
+)
 def test_kill_and_resume_ends_as_if_left_alone(name, sampler, tmp_path):
-    own = "--env-id Hopper-v4 --noise ou" if name == "ddpg_per" else "--env-id CartPole-v1 --train-every 1"
+    own = "--env-id Hopper-v4 --train-every 2" if name in SQUASHING else "--env-id CartPole-v1 --train-every 1"
+    own += " --noise ou" * ("ddpg" in name)
+    own = "--env-id toy_envs:Sketch-v0 --train-every 1" if name == "dqn_per_atari" else own
     flags = f"{SMALL[name]} {own} --replay {sampler} --buffer-size 150 --resort-every 7 --min-priority 0.1"
     flags += " --total-timesteps 900 --checkpoint-every 300 --eval-every 200 --eval-episodes 2"
     killed, alone = tmp_path / "killed", tmp_path / "alone"
@@ -70,7 +76,7 @@ def test_kill_and_resume_ends_as_if_left_alone(name, sampler, tmp_path):
     assert earlier.items() <= contents(killed).items()
 
 
-@pytest.mark.parametrize(("name", "own"), [("ddpg_per", ""), ("ppo", "--subprocess-envs")])
+@pytest.mark.parametrize(("name", "own"), [("apex_dqn", ""), ("ddpg_per", ""), ("ppo", "--subprocess-envs")])
 def test_ctrl_c_prints_the_command_to_go_on(name, own, tmp_path):
     process = start(name, tmp_path, f"{short(name)} {own} --total-timesteps 1e7 --checkpoint-every 200")
     os.killpg(process.pid, signal.SIGINT)  # as a terminal does
@@ -85,7 +91,7 @@ def test_ctrl_c_prints_the_command_to_go_on(name, own, tmp_path):
     assert checkpoint(tmp_path)["result"]["steps"] >= 200
 
 
-@pytest.mark.parametrize("name", RESUMING)
+@pytest.mark.parametrize("name", [*RESUMING, "apex_dqn"])
 def test_a_run_can_be_extended_and_no_schedule_moves_back(name, tmp_path):
     first = train(name, tmp_path, short(name))
     time.sleep(1)  # TensorBoard orders event files by the second in their names
@@ -107,6 +113,17 @@ def test_with_no_checkpoint_yet_resume_starts_from_step_0(name, tmp_path):
     assert_same_model(tmp_path / "whole", tmp_path / "early")
 
 
+@pytest.mark.parametrize("name", ["apex_dqn", "dqn_per_atari"])
+def test_a_replay_that_is_not_saved_is_refilled_before_learning_goes_on(name, tmp_path):
+    train(name, tmp_path, f"{short(name)} --no-save-replay")
+    before = checkpoint(tmp_path)
+    assert "replay" not in before
+    train(name, tmp_path, "--resume --total-timesteps 390")
+    torch.testing.assert_close(checkpoint(tmp_path)["model"], before["model"], rtol=0, atol=0)
+    train(name, tmp_path, "--resume --total-timesteps 700")
+    assert checkpoint(tmp_path)["adam"]["state"][0]["step"] > before["adam"]["state"][0]["step"]
+
+
 @pytest.mark.parametrize("name", RESUMING)
 @pytest.mark.parametrize(
     ("trouble", "exit_"), [(OSError(28, "No space left"), "No space"), (KeyboardInterrupt(), "130")]
@@ -126,7 +143,7 @@ def test_a_save_cut_short_leaves_the_last_checkpoint_whole(name, trouble, exit_,
     assert checkpoint(tmp_path)["result"]["steps"] == 300 and not (tmp_path / "checkpoint.partial").exists()
 
 
-@pytest.mark.parametrize("name", RESUMING)
+@pytest.mark.parametrize("name", [*RESUMING, "apex_dqn"])
 def test_a_run_saved_in_format_1_still_resumes(name, tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "fixtures" / "format1" / name, tmp_path / name)
     saved = json.loads((folder / "result.json").read_text())

@@ -9,6 +9,7 @@ import torch
 from helpers import (
     ROOT,
     SCRIPTS,
+    SINGLE,
     WITH_NETWORK,
     assert_same_model,
     checkpoint,
@@ -17,12 +18,14 @@ from helpers import (
     script,
     short,
     toy,
+    toy_kwargs,
     train,
 )
 
 from tools import play
 
 every_script = pytest.mark.parametrize("name", SCRIPTS)
+every_single_process = pytest.mark.parametrize("name", SINGLE)
 
 
 @every_script
@@ -50,7 +53,7 @@ def test_play_repeats_the_final_evaluation(name, tmp_path, capsys):
     assert float(capsys.readouterr().out.split()[-1]) == result["eval_return"]
 
 
-@every_script
+@every_single_process
 def test_the_seed_decides_the_run_and_evaluation_does_not(name, tmp_path):
     for folder, flags in {"a": "--seed 0", "b": "--seed 0 --eval-every 7 --eval-episodes 1", "c": "--seed 1"}.items():
         train(name, tmp_path / folder, f"{short(name)} {flags}")
@@ -59,7 +62,7 @@ def test_the_seed_decides_the_run_and_evaluation_does_not(name, tmp_path):
         assert_same_model(tmp_path / "a", tmp_path / "c")
 
 
-@every_script
+@every_single_process
 def test_the_seed_reaches_an_env_that_uses_the_global_generators(name, tmp_path):
     first, second = (train(name, tmp_path / folder, f"{short(name)} {toy(name, 'Careless-v0')}") for folder in "ab")
     assert first["eval_returns"] == second["eval_returns"]
@@ -83,16 +86,16 @@ def test_an_env_with_no_time_limit_is_given_one(name, tmp_path):
     assert result["eval_returns"] == [10_000]
 
 
-@pytest.mark.parametrize("name", ["a2c", "dqn_per", "ppo"])
+@pytest.mark.parametrize("name", ["a2c", "bootstrapped_dqn", "dqn_per", "dqn_per_atari", "ppo", "sac_per"])
 def test_periods_hold_with_many_envs(name, tmp_path):
     result = train(name, tmp_path, f"{short(name)} --num-envs 7")
     assert [point[0] for point in result["curve"]] == [105, 203, 301]
 
 
-@every_script
+@every_single_process
 def test_default_folders_are_new_and_portable(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    kwargs = {"actions": "box" if name == "ddpg_per" else "discrete"}
+    kwargs = toy_kwargs(name)
     args = script(name).Args(env_id="toy_envs:Cue-v0", env_kwargs=kwargs, total_timesteps=10, seed=np.int64(3))
     for _ in range(2):
         script(name).train(args)
@@ -104,6 +107,7 @@ def test_default_folders_are_new_and_portable(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("spoiled", ["obs", "reward"])
 def test_a_nan_from_the_env_names_its_step(name, spoiled, tmp_path):
     step = "500" if name in ("a2c", "ppo") else "25[01]"  # some look at an observation only to act on it
+    step = "240" if name == "apex_dqn" else step  # the learner's count, which is a rollout behind the actor's
     with pytest.raises(SystemExit, match=f"step {step}: .* is NaN"):
         train(name, tmp_path, f"{short(name)} {toy(name, nan=spoiled)} --total-timesteps 600")
     assert not (tmp_path / "result.json").exists()

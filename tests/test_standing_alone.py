@@ -8,17 +8,38 @@ import sys
 import tomllib
 
 import pytest
-from helpers import CHILD_ENV, REPLAYING, RESUMING, ROOT, SCRIPTS, events, python, short, train
+from helpers import (
+    CHILD_ENV,
+    REPLAYING,
+    RESUMING,
+    ROOT,
+    SCRIPTS,
+    SINGLE,
+    SQUASHING,
+    events,
+    logged,
+    python,
+    short,
+    train,
+)
 
 SOURCES = {name: (ROOT / "algos" / f"{name}.py").read_text() for name in SCRIPTS}
 # A name is the same text in every script that has it, except these, which need agree only within each group.
-BY_RESUMING = [RESUMING, [name for name in SCRIPTS if name not in RESUMING]]
+BY_RESUMING = [RESUMING, [name for name in SINGLE if name not in RESUMING]]
+GAMES = ["apex_dqn", "bootstrapped_dqn", "dqn_per_atari"]  # which know Atari and MinAtar
+PLAIN = ["a2c", "cem", "ddpg_per", "dqn_per", "ppo", "reinforce", "tabular_q"]  # which flatten every observation
+DQNS = ["apex_dqn", "dqn_per", "dqn_per_atari"]
 VARYING = {
     "Run": BY_RESUMING,
-    "load_checkpoint": BY_RESUMING,
-    **{name: [["a2c", "reinforce"]] for name in ("Actor", "act", "load_policy", "make_policy")},
-    **{name: [["a2c", "cem", "reinforce"]] for name in ("check_actions", "to_env_action")},
-    **{name: [] for name in ("Args", "td_target", "train")},
+    "load_checkpoint": [[*RESUMING, "apex_dqn"], BY_RESUMING[1]],
+    "make_env": [GAMES, [name for name in SCRIPTS if name not in GAMES]],
+    "reset": [PLAIN, [*GAMES, "ensemble_ddpg"]],
+    "q_values": [["ddpg_per", "sac_per"]],
+    "td_target": [DQNS],
+    **{name: [["a2c", "reinforce"]] for name in ("Actor", "act")},
+    **{name: [["a2c", "reinforce"], ["apex_dqn", "dqn_per_atari"]] for name in ("load_policy", "make_policy")},
+    **{name: [["a2c", "cem", "reinforce"], SQUASHING, GAMES + DQNS] for name in ("check_actions", "to_env_action")},
+    **{name: [] for name in ("Args", "Networks", "QNetwork", "actor_loss", "critic_loss", "train", "with_defaults")},
 }
 
 
@@ -42,9 +63,10 @@ def test_repeated_parts_agree():
                 assert first[name] == second[name], f"{name} differs between {a} and {b}"
 
 
-def test_the_two_kinds_of_run_share_their_other_methods():
+def test_the_kinds_of_run_share_their_other_methods():
     for method in ("advance", "due", "log", "score"):
-        texts = {re.search(rf"    def {method}\(.*?\n\n", source, re.DOTALL)[0] for source in SOURCES.values()}
+        names = SINGLE if method == "score" else SCRIPTS  # Ape-X leaves scoring to its tester
+        texts = {re.search(rf"    def {method}\(.*?\n\n", SOURCES[name], re.DOTALL)[0] for name in names}
         assert len(texts) == 1, method
 
 
@@ -52,8 +74,10 @@ def test_the_two_kinds_of_run_share_their_other_methods():
 def test_a_script_names_what_it_imports(name):
     block = re.match(r"# /// script\n(.*?)# ///\n", SOURCES[name], re.DOTALL)[1]
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert tomllib.loads(block.replace("# ", ""))["dependencies"] == project["dependencies"]
-    assert imported(SOURCES[name]) <= {"gymnasium", "numpy", "torch", "tqdm", "tyro", *["common"] * (name in REPLAYING)}
+    extra = project["optional-dependencies"]["atari"] * (name == "dqn_per_atari")
+    assert tomllib.loads(block.replace("# ", ""))["dependencies"] == project["dependencies"] + extra
+    ours = ["common"] * (name in [*REPLAYING, "apex_dqn"])
+    assert imported(SOURCES[name]) <= {"gymnasium", "numpy", "torch", "tqdm", "tyro", *ours}
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -69,7 +93,7 @@ def test_common_is_numpy_only():
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_copy_runs_in_an_empty_folder_on_an_env_in_the_working_directory(name, tmp_path):
     shutil.copy(ROOT / "algos" / f"{name}.py", tmp_path / "mine.py")
-    if name in REPLAYING:
+    if name in [*REPLAYING, "apex_dqn"]:
         shutil.copytree(ROOT / "common", tmp_path / "common")
     work = tmp_path / "work"
     work.mkdir()
@@ -93,6 +117,14 @@ def test_the_scripts_run_from_a_wheel(tmp_path):
     trained = python("-m", "algos.ddpg_per", flags=f"{short('ddpg_per')} --run-dir run", **options)
     played = python("-m", "tools.play", flags="run --env-id toy_envs:Cue-v0", **options)
     assert float(played.stdout.split()[-1]) == float(trained.stdout.split()[-1])
+
+
+@pytest.mark.parametrize(("name", "recipe"), [("dqn_per_atari", "Nature DQN"), ("sac_per", "Textbook SAC")])
+def test_the_plain_recipes_run(name, recipe, tmp_path):
+    flags = re.search(rf"\n{recipe}:\n((?:    .+\n)+)", SOURCES[name])[1].replace("\\", "")
+    flags = flags[flags.index("--") :] + """ --env-kwargs '{"max_episode_steps": 30}' --buffer-size 100"""
+    train(name, tmp_path, f"{flags} --learning-starts 90 --total-timesteps 100 --eval-episodes 1")
+    assert logged(tmp_path, "replay/weight") == [1]
 
 
 @pytest.mark.parametrize("recipe", ["Textbook DDPG", "TD3", "Classic DDPG+PER"])

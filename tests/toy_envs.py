@@ -1,6 +1,7 @@
 """Tiny envs with known answers. Use them as `--env-id toy_envs:Cue-v0`."""
 
 import random
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -27,12 +28,18 @@ OBSERVATIONS = {
     "discrete": (Discrete(2, start=3), lambda cue: 3 + cue),
     "tuple": (Tuple([Discrete(2), Discrete(3)]), lambda cue: (cue, 1)),
     "grid": (Box(0, 255, (5, 5), np.uint8), lambda cue: np.full((5, 5), cue, np.uint8)),
+    "image": (Box(0, 255, (6, 6, 3), np.uint8), lambda cue: picture(cue)),
     "nested": (
         Dict(a=Dict(b=MultiBinary(1), c=MultiDiscrete([2, 2])), d=Box(-1, 1, (1,), np.float64)),
         lambda cue: {"a": {"b": np.array([cue], np.int8), "c": np.array([0, cue])}, "d": np.zeros(1)},
     ),
     "sequence": (Sequence(Discrete(2)), lambda cue: (cue,)),
 }
+
+
+def picture(cue, side=6):
+    """The top half lit, or the bottom."""
+    return np.kron(np.eye(2)[cue][:, None, None], np.full((side // 2, side, 3), 255)).astype(np.uint8)
 
 
 class Cue(gym.Env):
@@ -124,8 +131,79 @@ class Careless(Count):
         return super().step(action)[0], np.random.rand() + random.random(), False, False, {}
 
 
-gym.register("Careless-v0", Careless, max_episode_steps=3)
-gym.register("Cue-v0", Cue, disable_env_checker=True)
-gym.register("StayOrQuit-v0", StayOrQuit, max_episode_steps=2)
-gym.register("Count-v0", Count, max_episode_steps=3)
-gym.register("Endless-v0", Count)
+class Sleepy(Count):
+    """Takes 10 ms a step but no CPU, like a simulator on another machine."""
+
+    def step(self, action):
+        time.sleep(0.01)
+        return super().step(action)
+
+
+class TwoCues(Cue):
+    """The cue is whether a picture and a number agree, so either alone says nothing. The best return is 10."""
+
+    def __init__(self, actions="box"):
+        super().__init__(actions)
+        self.observation_space = Dict(camera=Box(0, 255, (12, 12, 3), np.uint8), sensor=Box(0, 1, (1,)))
+
+    def observe(self):
+        shown, number = self.np_random.integers(2, size=2)
+        self.cue = int(shown == number)
+        return {"camera": picture(shown, 12), "sensor": np.array([number], np.float32)}
+
+
+class Chain(gym.Env):
+    """A row of states, and ten more steps than it takes to walk it. Only the far end pays 1.
+
+    A step back pays 0.001, as a lure. Which action leads on differs from state to state, so no
+    constant policy gets there, and a random one hardly ever does. After Osband et al. 2016.
+    """
+
+    action_space = Discrete(2)
+
+    def __init__(self, length=30):
+        self.observation_space, self.length = Discrete(length), length
+        self.onward = np.random.default_rng(0).integers(2, size=length)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = self.steps = 0
+        return 0, {}
+
+    def step(self, action):
+        onward = action == self.onward[self.state]
+        self.state, self.steps = self.state + 1 if onward else max(0, self.state - 1), self.steps + 1
+        arrived = self.state == self.length - 1
+        reward = 1.0 if arrived else 0.0 if onward else 0.001
+        return self.state, reward, arrived, not arrived and self.steps == self.length + 9, {}
+
+
+def sketch():
+    """CartPole as a stack of three 4 x 4 frames of bytes."""
+
+    def draw(obs):
+        return np.tile((128 + 40 * obs).clip(0, 255).astype(np.uint8), (4, 1))
+
+    env = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), draw, Box(0, 255, (4, 4), np.uint8))
+    return gym.wrappers.FrameStackObservation(env, 3)
+
+
+def with_pixels(kind):
+    """Gives an env the argument `pixels`, which turns its vector of n numbers into a 1 x 1 image with n channels."""
+
+    def make(pixels=False, **kwargs):
+        env = kind(**kwargs)
+        return gym.wrappers.ReshapeObservation(env, (1, 1, *env.observation_space.shape)) if pixels else env
+
+    return make
+
+
+gym.register("Careless-v0", with_pixels(Careless), max_episode_steps=3)
+gym.register("Chain-v0", Chain)
+gym.register("Count-v0", with_pixels(Count), max_episode_steps=3)
+gym.register("Cue-v0", with_pixels(Cue), disable_env_checker=True)
+gym.register("Endless-v0", with_pixels(Count))
+gym.register("Sketch-v0", sketch)
+gym.register("Sleepy-v0", Sleepy, max_episode_steps=10)
+gym.register("StayOrQuit-v0", with_pixels(StayOrQuit), max_episode_steps=2)
+gym.register("TwoCues-v0", TwoCues)

@@ -89,6 +89,8 @@ class Recorder(gym.Wrapper):
             frame = np.asarray(self.env.render())
             if frame.ndim != 3:
                 raise ValueError("the env gave no picture")
+            if (side := max(frame.shape[:2])) < 100:  # such as MinAtar's 10 x 10, which a codec would smear
+                frame = frame.repeat(320 // side, axis=0).repeat(320 // side, axis=1)
         except gym.error.DependencyNotInstalled:
             sys.exit(f"error: --video {INSTALL_VIDEO}")
         except Exception as error:

@@ -1,0 +1,135 @@
+"""What is particular to apex_dqn.py: its processes, their messages, and how they end."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+from helpers import CHILD_ENV, ROOT, checkpoint, logged, replay_rows, short, toy, train
+
+from algos import apex_dqn as apex
+from tools import play
+
+NAME, SCRIPT = "apex_dqn", ROOT / "algos" / "apex_dqn.py"
+
+
+def test_the_ladder_of_epsilons():
+    assert [apex.actor_epsilon(i, apex.Args(num_actors=8)) for i in range(8)] == pytest.approx(0.4 ** np.arange(1, 9))
+    assert apex.actor_epsilon(0, apex.Args(num_actors=1)) == 0.4
+
+
+def test_an_actor_sends_its_own_errors():
+    args = apex.Args(hidden=(), dueling=False, n_step=2, gamma=0.5, rollout_steps=6)
+    envs = [gym.make("toy_envs:Count-v0") for _ in range(2)]
+    q = apex.QNetwork(args, envs[0])
+    q.net.layers[0].weight.data[:], q.net.layers[0].bias.data[:] = 4, 0  # Q(s, a) = 4s
+    rollout = next(apex.rollouts(q, envs, 1.0, np.random.default_rng(0), args))
+    assert rollout["errors"].tolist() == [0 - (1.5 + 8 / 4), 4 - (1.5 + 12 / 4), 8 - (1 + 12 / 2)] * 2
+    assert rollout["steps"] == 6 and rollout["returns"].tolist() == [3, 3]
+
+
+def test_a_pickle_on_the_wire_is_refused(monkeypatch, tmp_path):
+    np.savez(tmp_path / "message.npz", rows=np.array([{}], object))
+    content = np.fromfile(tmp_path / "message.npz", np.uint8)
+    parts = iter([len(content), content])
+    monkeypatch.setattr(apex, "complete", lambda _, tensor, rank: np.copyto(tensor.numpy(), next(parts)))
+    with pytest.raises(ValueError, match="allow_pickle"):
+        apex.receive(1)
+
+
+def test_true_steps_reach_the_replay_and_the_ratio_holds(tmp_path):
+    flags = f"{toy(NAME, 'Count-v0')} --num-actors 2 --num-envs 2 --rollout-steps 12 --n-step 2 --gamma 0.5"
+    steps = train(NAME, tmp_path, f"{short(NAME)} {flags} --total-timesteps 900 --train-every 2")["steps"]
+    rows = replay_rows(tmp_path)
+    assert len(rows) == steps and set(rows) == {(0, 2, 1.5, 0.25), (1, 3, 1.5, 0.25), (2, 3, 1, 0.5)}
+    in_flight = 2 * 12
+    updates = checkpoint(tmp_path)["adam"]["state"][0]["step"]
+    assert (steps - 100 - 2 * in_flight) / 2 <= updates <= (steps - 100 + in_flight) / 2
+    assert not psutil.Process().children()
+
+
+def test_actors_that_do_not_wait_leave_a_slow_learner_behind(tmp_path):
+    train(NAME, tmp_path, f"{short(NAME)} --no-wait-for-learner --updates-per-train 1000 --buffer-size 30")
+    assert logged(tmp_path, "replay/updates_owed")[-1] > 40_000 and len(checkpoint(tmp_path)["replay"]["counts"]) == 30
+
+
+def test_the_last_checkpoint_holds_the_weights_that_were_scored(tmp_path):
+    flags = "--env-id CartPole-v1 --lr 0.01 --eval-every 300 --eval-episodes 30 --stop-at-return 30"
+    result = train(NAME, tmp_path, f"{flags} --hidden 32 --learning-starts 300")
+    assert play.play(play.Args(tmp_path)) == result["eval_returns"]
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts a run, and gives it with its descendants once there is a checkpoint. Ends whatever is left of them."""
+    started = []
+
+    def start(launcher, flags, env=CHILD_ENV):
+        flags = f"{short(NAME)} --checkpoint-every 200 {flags} --run-dir {tmp_path}"
+        command = [sys.executable, *launcher, str(SCRIPT), *shlex.split(flags)]
+        started.append(psutil.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
+        wait_for(lambda: (tmp_path / "checkpoint.pt").exists())
+        started.extend(started[0].children(recursive=True))
+        return started[0], started[1:]
+
+    yield start
+    for process in filter(running, started):
+        for doomed in [*process.children(recursive=True), process]:
+            doomed.kill()
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize("victim", ["learner", "tester", "actor"])
+def test_it_listens_on_loopback_and_a_death_leaves_no_process(victim, launch):
+    learner, workers = launch([], "--total-timesteps 1e7")
+    sockets = [socket for process in [learner, *workers] for socket in process.net_connections("inet")]
+    assert len(workers) == 2 and sockets and {socket.laddr.ip for socket in sockets} <= {"127.0.0.1", "::1"}
+    {"learner": learner, "tester": workers[0], "actor": workers[1]}[victim].kill()
+    output = learner.communicate(timeout=100)[0]
+    wait_for(lambda: not any(map(running, workers)))
+    assert learner.returncode != 0 and "Traceback" not in output
+    assert victim == "learner" or "lost the process of rank" in output
+
+
+def test_torchrun_outlives_a_killed_actor_and_a_killed_learner(launch, tmp_path):
+    torchrun = "-m torch.distributed.run --nproc-per-node 3 --max-restarts 2 --rdzv-backend c10d"
+    torchrun += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    env = CHILD_ENV | {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    agent, _ = launch(torchrun.split(), f"{toy(NAME, 'Sleepy-v0')} --total-timesteps 800 --eval-episodes 1", env)
+    for rank, steps in (("2", 200), ("0", 400)):
+        wait_for(lambda steps=steps: checkpoint(tmp_path)["result"]["steps"] >= steps)
+        os.kill(next(child.pid for child in agent.children() if child.environ()["RANK"] == rank), signal.SIGKILL)
+    output = agent.communicate(timeout=200)[0]
+    assert agent.returncode == 0 and output.count("saving to") == 3, output
+    assert [point[0] for point in json.loads((tmp_path / "result.json").read_text())["curve"]] == [
+        *range(100, 900, 100)
+    ]
+    assert checkpoint(tmp_path)["replay"]["added"] == 800
+
+
+@pytest.mark.parametrize(("run_dir", "size", "named"), [(None, "3", "--run-dir"), ("run", "2", "at least 3")])
+def test_what_torchrun_needs(run_dir, size, named, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
+    monkeypatch.setenv("WORLD_SIZE", size)
+    with pytest.raises(SystemExit, match=named):
+        apex.train(apex.Args(run_dir=run_dir))
