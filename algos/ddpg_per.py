@@ -18,7 +18,7 @@ drawn by priority with importance weights w, and with ' marking a slowly followi
 
 The defaults add to DDPG: LAP replay with its Huber loss, n-step returns, normalised observations, LayerNorm
 in the critics, a penalty on a saturated actor, and TD3's two critics, delayed actor and target noise.
-They also update only every second step, with falling step sizes. Each of these has a flag.
+They also update only every fourth step, with falling step sizes. Each of these has a flag.
 
 Textbook DDPG:
     python algos/ddpg_per.py --n-step 1 --no-normalize-obs --no-layer-norm --saturation-penalty 0 --train-every 1 \
@@ -27,7 +27,7 @@ Textbook DDPG:
 TD3:
     python algos/ddpg_per.py --n-step 1 --no-normalize-obs --no-layer-norm --saturation-penalty 0 --train-every 1 \
         --replay uniform --target-noise 0.2 --actor-lr 3e-4 --critic-lr 3e-4 --final-lr-scale 1 --tau 0.005 \
-        --learning-starts 25000
+        --noise-sigma 0.1 --learning-starts 25000
 Classic DDPG+PER:
     python algos/ddpg_per.py --n-step 1 --no-normalize-obs --no-layer-norm --saturation-penalty 0 --train-every 1 \
         --replay rank --alpha 0.7 --beta 0.5 --resort-every 100 --loss mse --buffer-size 10000 --batch-size 32 \
@@ -110,7 +110,7 @@ class Args:
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 for hidden layers of 256 up, on CPUs with it
 
     gamma: float = 0.99  # discount per step
-    n_step: int = 5  # rewards summed before the target bootstraps
+    n_step: int = 3  # rewards summed before the target bootstraps
     actor_lr: float = 5e-4  # Adam's step size for the actor
     critic_lr: float = 1e-3  # Adam's step size for the critics
     final_lr_scale: float = 0.1  # the step sizes fall linearly to this fraction; 1 keeps them
@@ -121,7 +121,7 @@ class Args:
     tau: float = 0.02  # how far the targets move towards the networks at each actor update
     batch_size: int = 256  # rows in each update
     learning_starts: Count = 3_000  # steps of random actions before the first update
-    train_every: Count = 2  # steps between rounds of updates
+    train_every: Count = 4  # steps between rounds of updates
     updates_per_train: int = 1  # updates in each round
 
     num_critics: int = 2  # the target takes the lowest value: 1 is DDPG, 2 is TD3
@@ -130,7 +130,7 @@ class Args:
     target_noise_clip: float = 0.5  # the limit of that noise
 
     noise: Literal["gaussian", "ou"] = "gaussian"  # exploration noise; ou is Ornstein-Uhlenbeck
-    noise_sigma: float = 0.1  # its scale, where each action runs from -1 to 1
+    noise_sigma: float = 0.2  # its scale, where each action runs from -1 to 1
     noise_theta: float = 0.15  # ou: how strongly the noise is pulled back to 0
 
     replay: Literal["uniform", "proportional", "rank", "lap"] = "lap"  # how rows are drawn
