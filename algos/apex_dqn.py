@@ -24,13 +24,15 @@ listen on loopback only. Across machines, run this on each, with its own address
         --rdzv-endpoint FIRST_ADDRESS:29400 --local-addr OWN_ADDRESS algos/apex_dqn.py --run-dir runs/apex
 
 Every process after the first two is then an actor. The learner, whose flags count for all, is on the machine
-whose address sorts first. When a process dies, torchrun restarts them all and the run resumes from its checkpoint.
+whose address sorts first. When a process dies, torchrun restarts them all and the run resumes from its checkpoint,
+so give each new run a new --run-dir. For such restarts on one machine, use --nnodes 1, lo and 127.0.0.1.
 torch.distributed has no authentication or encryption, and torchrun's own rendezvous unpickles what it is sent:
 use it only on a trusted network. This script's messages are plain arrays, and are never unpickled.
 
 Ape-X: Horgan et al. 2018, arXiv:1803.00933. Unlike the paper: Adam; the learner holds the replay, which is a ring;
 actors get weights after every rollout, and by default wait for a learner that falls behind. Timing decides the order
-of events, so a seed does not fix the run. --resume restarts the episodes in flight.
+of events, so a seed does not fix the run. --resume restarts the episodes in flight. Each worker makes its
+own envs, so name one of yours as my_module:MyEnv-v0.
 """
 
 import copy
@@ -300,8 +302,8 @@ class ConvNet(nn.Module):
             layers = [nn.Conv2d(channels, 32, 8, stride=4), nn.Conv2d(32, 64, 4, stride=2), nn.Conv2d(64, 64, 3)]
         else:
             layers = [nn.Conv2d(channels, 16, min(3, side))]
-        self.layers = nn.ModuleList(layers)
-        self.scale = 1 / max(1, int(space.high.max())) if space.dtype == np.uint8 else 1.0
+        self.layers, brightest = nn.ModuleList(layers), float(space.high.max())
+        self.scale = 1 / brightest if 1 < brightest < 1e5 else 1.0  # a larger limit means none
         self.size = self(blank[None]).numel()
 
     def forward(self, images: Tensor) -> Tensor:

@@ -217,8 +217,8 @@ class ConvNet(nn.Module):
             layers = [nn.Conv2d(channels, 32, 8, stride=4), nn.Conv2d(32, 64, 4, stride=2), nn.Conv2d(64, 64, 3)]
         else:
             layers = [nn.Conv2d(channels, 16, min(3, side))]
-        self.layers = nn.ModuleList(layers)
-        self.scale = 1 / max(1, int(space.high.max())) if space.dtype == np.uint8 else 1.0
+        self.layers, brightest = nn.ModuleList(layers), float(space.high.max())
+        self.scale = 1 / brightest if 1 < brightest < 1e5 else 1.0  # a larger limit means none
         self.size = self(blank[None]).numel()
 
     def forward(self, images: Tensor) -> Tensor:

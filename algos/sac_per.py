@@ -234,8 +234,8 @@ class ConvNet(nn.Module):
             layers = [nn.Conv2d(channels, 32, 8, stride=4), nn.Conv2d(32, 64, 4, stride=2), nn.Conv2d(64, 64, 3)]
         else:
             layers = [nn.Conv2d(channels, 16, min(3, side))]
-        self.layers = nn.ModuleList(layers)
-        self.scale = 1 / max(1, int(space.high.max())) if space.dtype == np.uint8 else 1.0
+        self.layers, brightest = nn.ModuleList(layers), float(space.high.max())
+        self.scale = 1 / brightest if 1 < brightest < 1e5 else 1.0  # a larger limit means none
         self.size = self(blank[None]).numel()
 
     def forward(self, images: Tensor) -> Tensor:
@@ -285,6 +285,8 @@ class Encoder(nn.Module):
             for conv in map(ConvNet, filter(is_image, spaces))
         )
         self.vector_size = sum(gym.spaces.flatdim(part) for part in spaces if not is_image(part))
+        images = [to_input(part, np.zeros(part.shape or ())) for part in spaces if is_image(part)]
+        self.input_bytes = 4 * self.vector_size + sum(image.nbytes for image in images)
         self.size = len(self.images) * features + self.vector_size
 
     def forward(self, obs: dict[str, Tensor]) -> Tensor:
@@ -474,24 +476,24 @@ def train(args: Args) -> dict[str, Any]:
     rng, envs = np.random.default_rng(args.seed), [make_env(args) for _ in range(args.num_envs)]
     seen, taken, actions = envs[0].observation_space, envs[0].action_space, gym.spaces.flatdim(envs[0].action_space)
     nets = Networks(args, envs[0]).to(args.device)
-    normalizer, blank = Normalizer(nets.encoder.vector_size), to_arrays(seen, copy.deepcopy(seen).sample())
+    normalizer = Normalizer(nets.encoder.vector_size)
     actor_adam = Adam(nets.actor.parameters(), args.actor_lr, fused=True)
     critic_adam = Adam(nets.online, args.critic_lr, fused=True)
     temperature_adam = Adam([nets.log_temperature], args.temperature_lr, fused=True)
-    replay = make_replay(args, rng, row_bytes=2 * sum(x.nbytes for x in blank.values()) + 4 * (actions + 2))
+    replay = make_replay(args, rng, row_bytes=2 * nets.encoder.input_bytes + 4 * (actions + 2))
     windows = [NStepWindow(args.n_step, args.gamma) for _ in envs]
     adams = {"actor_adam": actor_adam, "critic_adam": critic_adam, "temperature_adam": temperature_adam}
 
     with ExitStack() as closing, Run(args, rng, model=nets, normalizer=normalizer, replay=replay, **adams) as run:
         envs = [closing.enter_context(env) for env in envs]
         rewards: list[list[float]] = [[] for _ in envs]  # of each env's episode so far
-        obs, losses = [blank] * len(envs), dict[str, float]()
+        obs, losses = [Arrays() for _ in envs], dict[str, float]()
         while not run.finished():
             run.advance(args.num_envs)
             obs = [obs[i] if rewards[i] else reset(env, rng) for i, env in enumerate(envs)]
 
             # Act in every env: at random to begin with, then by drawing from the actor.
-            stacked = {key: np.array([each[key] for each in obs]) for key in blank}
+            stacked = {key: np.array([each[key] for each in obs]) for key in obs[0]}
             if args.normalize_obs and "vector" in stacked:
                 normalizer.observe(stacked["vector"])
             if run.steps <= args.learning_starts:
@@ -517,7 +519,7 @@ def train(args: Args) -> dict[str, Any]:
                 first = run.before // args.train_every * args.updates_per_train
                 for update in range(first, first + run.due(args.train_every) * args.updates_per_train):
                     batch = replay.sample(args.batch_size, beta)
-                    now, later = ({key: batch.data[f"{name}.{key}"] for key in blank} for name in ("obs", "next_obs"))
+                    now, later = ({key: batch.data[f"{at}.{key}"] for key in stacked} for at in ("obs", "next_obs"))
                     arrays = {name: batch.data[name] for name in ("action", "reward", "discount")}
                     arrays |= {
                         name: rng.standard_normal(arrays["action"].shape, "f") for name in ("noise", "next_noise")

@@ -170,7 +170,9 @@ def test_sac_joins_an_image_and_a_vector(tmp_path):
 
 def test_bootstrapped_heads_explore_deeper_than_epsilon_greedy(tmp_path):
     """A short chain, to be quick; benchmarks.md has the long one."""
-    flags = """--env-id toy_envs:Chain-v0 --env-kwargs '{"length": 16}' --eval-every 1000 --stop-at-return 1"""
+    flags = (
+        """--env-id toy_envs:Chain-v0 --env-kwargs '{"length": 16}' --gamma 0.9 --eval-every 1000 --stop-at-return 1"""
+    )
     assert train("bootstrapped_dqn", tmp_path / "deep", f"{flags} --total-timesteps 3e4")["eval_return"] == 1
     steps = checkpoint(tmp_path / "deep")["result"]["steps"]
     assert train("dqn_per", tmp_path / "dithering", f"{flags} --total-timesteps {steps}")["eval_return"] < 0.1

@@ -180,6 +180,15 @@ def scaling_table(speed: dict[str, Any]) -> str:
     return table("Sampler|Rows|Microseconds a step|Memory ratio|Seconds to save", rows) + "\n\n" + speed_method(speed)
 
 
+def capacity_tables(found: dict[str, Any]) -> str:
+    """Whichever of the measurements of tools/capacity.py the file holds. Its keys are the tables' headers."""
+    tables = [
+        table(header, [[x if isinstance(x, str) else f"{x:,}" for x in row] for row in rows])
+        for header, rows in found["tables"].items()
+    ]
+    return "\n\n".join([*tables, speed_method(found)])
+
+
 def time_to_walk_table(runs: list[Run], speed: dict[str, Any]) -> str:
     """Our runs' own clocks, and their steps at the rate that was measured turn about with the peer's."""
     steps, clocked = np.median([first_crossing(run, 4000) for run in runs], axis=0)
@@ -233,6 +242,7 @@ BLOCKS: dict[str, Callable[..., str]] = {
     "time-to-walk": time_to_walk_table,
     "ratios": ratios_table,
     "scaling": scaling_table,
+    "capacity": capacity_tables,
 }
 
 

@@ -1,0 +1,13 @@
+"""tools/capacity.py runs, and its results make tables. Its figures belong in benchmarks.md."""
+
+import json
+
+from tools import capacity, report
+
+
+def test_a_small_measurement_becomes_a_table(tmp_path):
+    capacity.main(capacity.Args(("backlog", "frames"), rows=1000, save=tmp_path / "found.json"))
+    found = json.loads((tmp_path / "found.json").read_text())
+    backlog, frames = found["tables"].values()
+    assert backlog[-1][0] >= 10 and frames[0][0] == 1000
+    assert "| 1,000 |" in report.capacity_tables(found)
