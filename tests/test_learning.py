@@ -165,17 +165,20 @@ def test_learning_from_an_image_that_stays_bytes(name, tmp_path):
 
 def test_sac_joins_an_image_and_a_vector(tmp_path):
     flags = "--env-id toy_envs:TwoCues-v0 --hidden 64 --batch-size 64 --learning-starts 300 --eval-every 500"
-    assert train("sac_per", tmp_path, f"{flags} --total-timesteps 1e4 --stop-at-return 10")["eval_return"] == 10
+    assert train("sac_per", tmp_path, f"{flags} --total-timesteps 1e4 --stop-at-return 9")["eval_return"] >= 9
 
 
 def test_bootstrapped_heads_explore_deeper_than_epsilon_greedy(tmp_path):
     """A short chain, to be quick; benchmarks.md has the long one."""
     flags = (
-        """--env-id toy_envs:Chain-v0 --env-kwargs '{"length": 16}' --gamma 0.9 --eval-every 1000 --stop-at-return 1"""
+        """--env-id toy_envs:Chain-v0 --env-kwargs '{"length": 18}' --gamma 0.9 --eval-every 1000 --stop-at-return 10"""
     )
-    assert train("bootstrapped_dqn", tmp_path / "deep", f"{flags} --total-timesteps 3e4")["eval_return"] == 1
+    assert (
+        train("bootstrapped_dqn", tmp_path / "deep", f"{flags} --total-timesteps 3e4 --prior-scale 10")["eval_return"]
+        >= 10
+    )
     steps = checkpoint(tmp_path / "deep")["result"]["steps"]
-    assert train("dqn_per", tmp_path / "dithering", f"{flags} --total-timesteps {steps}")["eval_return"] < 0.1
+    assert train("dqn_per", tmp_path / "dithering", f"{flags} --total-timesteps {steps}")["eval_return"] < 2
 
 
 def test_each_head_gets_its_share_of_rows_and_the_model_learns(tmp_path):

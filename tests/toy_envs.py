@@ -140,7 +140,10 @@ class Sleepy(Count):
 
 
 class TwoCues(Cue):
-    """The cue is whether a picture and a number agree, so either alone says nothing. The best return is 10."""
+    """The cue is whether a picture and a number agree, so either alone says nothing.
+
+    A step pays 1 less the distance to the right action: the best return is 10, or about 5 on one part alone.
+    """
 
     def __init__(self, actions="box"):
         super().__init__(actions)
@@ -151,11 +154,16 @@ class TwoCues(Cue):
         self.cue = int(shown == number)
         return {"camera": picture(shown, 12), "sensor": np.array([number], np.float32)}
 
+    def step(self, action):
+        reward = 1 - abs(action[0] - self.answers[self.cue][0])
+        obs, _, *rest = super().step(action)
+        return obs, reward, *rest
+
 
 class Chain(gym.Env):
-    """A row of states, and ten more steps than it takes to walk it. Only the far end pays 1.
+    """A row of states, and ten more steps than it takes to walk it. Only the far end pays 10.
 
-    A step back pays 0.001, as a lure. Which action leads on differs from state to state, so no
+    A step back pays 0.05, as a lure. Which action leads on differs from state to state, so no
     constant policy gets there, and a random one hardly ever does. After Osband et al. 2016.
     """
 
@@ -174,7 +182,7 @@ class Chain(gym.Env):
         onward = action == self.onward[self.state]
         self.state, self.steps = self.state + 1 if onward else max(0, self.state - 1), self.steps + 1
         arrived = self.state == self.length - 1
-        reward = 1.0 if arrived else 0.0 if onward else 0.001
+        reward = 10.0 if arrived else 0.0 if onward else 0.05
         return self.state, reward, arrived, not arrived and self.steps == self.length + 9, {}
 
 
