@@ -25,7 +25,8 @@ listen on loopback only. Across machines, run this on each, with its own address
 
 Every process after the first two is then an actor. The learner, whose flags count for all, is on the machine
 whose address sorts first. When a process dies, torchrun restarts them all and the run resumes from its checkpoint,
-so give each new run a new --run-dir. For such restarts on one machine, use --nnodes 1, lo and 127.0.0.1.
+with its saved flags. A used --run-dir is thus refused once and then resumed: give each new run a new one.
+For such restarts on one machine, use --nnodes 1, lo and 127.0.0.1.
 torch.distributed has no authentication or encryption, and torchrun's own rendezvous unpickles what it is sent:
 use it only on a trusted network. This script's messages are plain arrays, and are never unpickled.
 
@@ -44,6 +45,7 @@ import os
 import random
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -53,7 +55,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from itertools import pairwise
@@ -91,9 +93,15 @@ Arrays = dict[str, np.ndarray]
 LEARNER, TESTER, FIRST_ACTOR = 0, 1, 2
 
 # The settings that follow the observation: a vector, an image under 36 pixels a side, or one as large as Atari's.
-VECTOR = {"hidden": (128, 128), "lr": 5e-4, "batch_size": 128, "target_every": 250, "total_timesteps": 100_000}
-SMALL = {"hidden": (128,), "lr": 5e-4, "batch_size": 64, "target_every": 1_000, "total_timesteps": 500_000}
-LARGE = {"hidden": (512,), "lr": 2e-4, "batch_size": 32, "target_every": 4_000, "total_timesteps": 10_000_000}
+BY_OBSERVATION: dict[str, tuple] = {
+    "total_timesteps": (100_000, 500_000, 10_000_000),
+    "eval_every": (10_000, 10_000, 250_000),
+    "checkpoint_every": (100_000, 100_000, 500_000),
+    "hidden": ((128, 128), (128,), (512,)),
+    "lr": (5e-4, 5e-4, 2e-4),
+    "target_every": (250, 1_000, 4_000),
+    "batch_size": (128, 64, 32),
+}
 
 
 @dataclass
@@ -108,12 +116,12 @@ class Args:
     seed: int = 1  # seeds the networks, the replay and each actor; evaluation has fixed seeds of its own
     total_timesteps: Count | None = None  # env steps; None is 100k, 500k or 10M, or with --resume the run's own
     run_dir: Path | None = None  # where the run is saved; None is a new folder under ./runs; torchrun needs one
-    eval_every: Count = 10_000  # steps between evaluations
+    eval_every: Count | None = None  # steps between evaluations; None is 10k, 10k or 250k
     eval_episodes: int = 10  # noise-free episodes in each evaluation
     eval_epsilon: float | None = None  # the chance of a random action in them; None is 0.001 on Atari, otherwise 0
     stop_at_return: float | None = None  # stop at the first evaluation that reaches this mean return
     resume: bool = False  # go on with --run-dir, trusting its settings; only --total-timesteps can be raised
-    checkpoint_every: Count = 100_000  # steps between checkpoints
+    checkpoint_every: Count | None = None  # steps between checkpoints; None is 100k, 100k or 500k
     save_replay: bool = True  # in checkpoints; without it a resumed run first plays --learning-starts steps again
     device: str = "cpu"  # where the learner's networks run, such as cuda; the workers use the CPU
     threads: int = 1  # CPU threads for the learner's torch
@@ -179,7 +187,8 @@ class Args:
 def with_defaults(args: Args, env: gym.Env) -> Args:
     """Fill in the settings that were left to follow the env."""
     sides = blank_input(env).shape[1:]
-    defaults: dict[str, Any] = VECTOR if not sides else LARGE if min(sides) >= 36 else SMALL
+    kind = 0 if not sides else 1 if min(sides) < 36 else 2
+    defaults: dict[str, Any] = {name: values[kind] for name, values in BY_OBSERVATION.items()}
     return replace(args, **{name: value for name, value in defaults.items() if getattr(args, name) is None})
 
 
@@ -425,6 +434,11 @@ def actor_epsilon(actor: int, args: Args) -> float:
     return args.epsilon_base ** (1 + args.epsilon_power * actor / max(1, args.num_actors - 1))
 
 
+def target_moves(updates: int, args: Args) -> int:
+    """How often the target has moved by now. Steps arrive in bursts, so they count as they are learned from."""
+    return updates * args.train_every // (args.updates_per_train * (args.target_every or 1))
+
+
 @torch.no_grad()
 def first_errors(q: QNetwork, arrays: Arrays) -> np.ndarray:
     """TD errors by an actor's own network. At the top priority, the flood of new rows would crowd out all others."""
@@ -485,6 +499,10 @@ def load_policy(run_dir: str | Path) -> Callable[[Any], Any]:
 # ---- Messages
 
 
+class Lost(Exception):
+    """Another process has died, or an actor has been silent for half an hour."""
+
+
 def send(rank: int, arrays: Arrays) -> None:
     """Named arrays, in NumPy's own file format: first the length, then the bytes."""
     np.savez(file := io.BytesIO(), allow_pickle=False, **arrays)
@@ -500,9 +518,9 @@ def receive(rank: int) -> Arrays:
 
 def complete(transfer: Callable, tensor: Tensor, rank: int) -> None:
     try:
-        transfer(tensor, rank).wait(timedelta(days=20))  # the tester may be idle for longer than the usual timeout
+        transfer(tensor, rank).wait(timedelta(minutes=30) if rank >= FIRST_ACTOR else timedelta(days=20))
     except RuntimeError as error:
-        raise ConnectionError(f"lost the process of rank {rank}") from error
+        raise Lost(f"lost the process of rank {rank}") from error
 
 
 def ask(rank: int, job: Arrays) -> Arrays:
@@ -596,7 +614,8 @@ def train(args: Args) -> dict[str, Any]:
     with make_env(args) as env:
         args, rng = with_defaults(args, env), np.random.default_rng(args.seed)
         q, replay = QNetwork(args, env).to(args.device), make_replay_for(env, args, rng)
-    assert args.lr and args.batch_size and args.target_every and args.anneal_steps and args.beta is not None
+    assert args.lr and args.batch_size and args.eval_every and args.checkpoint_every  # filled in by with_defaults
+    assert args.beta is not None and args.anneal_steps  # and by Args
     target_q = copy.deepcopy(q)
     online, targets = list(q.parameters()), list(target_q.parameters())
     adam = Adam(online, args.lr, eps=1e-5, fused=True)
@@ -604,7 +623,7 @@ def train(args: Args) -> dict[str, Any]:
 
     with Run(args, rng, model=q, **parts) as run, workers(args, run) as pool:
         idle, acting = list(range(FIRST_ACTOR, FIRST_ACTOR + args.num_actors)), dict[Future, int]()
-        owed, losses = 0, dict[str, float]()  # updates that the steps so far allow, and that are not yet made
+        owed, made, losses = 0, 0, dict[str, float]()  # of the updates that the steps so far allow
         leeway = args.num_actors * args.rollout_steps * args.updates_per_train / args.train_every
         learn_from = args.learning_starts + (0 if args.save_replay else run.steps)
         test: Future | None = None
@@ -629,8 +648,6 @@ def train(args: Args) -> dict[str, Any]:
             # Learn.
             if run.steps >= learn_from and len(replay):
                 owed += run.due(args.train_every) * args.updates_per_train
-                for _ in range(run.due(args.target_every)):
-                    soft_update(targets, online, args.tau)
             if owed:
                 batch = replay.sample(
                     args.batch_size, min(1.0, args.beta + (1 - args.beta) * run.steps / args.anneal_steps)
@@ -640,7 +657,9 @@ def train(args: Args) -> dict[str, Any]:
                 loss, errors = q_loss(q, target_q, rows, args)
                 losses["loss/critic"] = descend(adam, loss, args.max_grad_norm)
                 replay.update(batch.ids, errors.cpu().numpy())
-                owed -= 1
+                owed, made = owed - 1, made + 1
+                for _ in range(target_moves(made, args) - target_moves(made - 1, args)):
+                    soft_update(targets, online, args.tau)
 
             # Log, evaluate and save. The tester has to finish before its next job, or a checkpoint.
             evaluating, saving = bool(run.due(args.eval_every)) or run.finished(), run.unsaved(args.checkpoint_every)
@@ -678,12 +697,12 @@ def workers(args: Args, run: "Run") -> Iterator[ThreadPoolExecutor]:
     """Meet the workers, starting them if torchrun has not, and give a thread for talking to each."""
     size = FIRST_ACTOR + args.num_actors
     with ExitStack() as closing:  # which unwinds from last to first: processes, threads, the group, its folder
-        folder = closing.enter_context(tempfile.TemporaryDirectory())
+        meeting = f"file://{closing.enter_context(tempfile.TemporaryDirectory())}/meet"  # a file opens no port
         closing.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
         pool = closing.enter_context(ThreadPoolExecutor(size))
         try:
-            children = [] if dist.is_torchelastic_launched() else start_workers(Path(folder, "meet"), size, closing)
-            meet(Path(folder, "meet").as_uri() if children else "env://", LEARNER, size)
+            children = [] if dist.is_torchelastic_launched() else start_workers(meeting, size, closing)
+            meet(meeting if children else "env://", LEARNER, size)
             settings = {"args": np.array(json.dumps(asdict(args), default=str)), "steps": np.array(run.steps)}
             list(pool.map(ask, range(1, size), [settings] * size))
             run.started = time.perf_counter() - run.result["seconds"]
@@ -693,22 +712,28 @@ def workers(args: Args, run: "Run") -> Iterator[ThreadPoolExecutor]:
                 send(rank, {})
             for child in children:
                 child.wait()
-        except ConnectionError as error:
+        except Lost as error:
             sys.exit(f"error: step {run.steps}: {error}; --resume goes on from the last checkpoint")
 
 
-def start_workers(rendezvous: Path, size: int, closing: ExitStack) -> list[subprocess.Popen]:
+def start_workers(rendezvous: str, size: int, closing: ExitStack) -> list[subprocess.Popen]:
     """Run this file once more for each rank, out of reach of the terminal's Ctrl-C."""
-    shared = {"APEX_RENDEZVOUS": rendezvous.as_uri(), "WORLD_SIZE": str(size), "PYTHONPATH": os.pathsep.join(sys.path)}
+    shared = {"APEX_RENDEZVOUS": rendezvous, "WORLD_SIZE": str(size), "PYTHONPATH": os.pathsep.join(sys.path)}
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "start_new_session": True}
     children = []
     for rank in range(1, size):
         child = subprocess.Popen([sys.executable, __file__], env=os.environ | shared | {"RANK": str(rank)}, **pipes)
         children.append(closing.enter_context(child))
-        closing.callback(child.kill)
+        closing.callback(kill_group, child.pid)
     if not all(child.stdout and child.stdout.readline() for child in children):  # `meet` would wait for the dead
-        raise ConnectionError("a worker did not start")
+        raise Lost("a worker did not start")
     return children
+
+
+def kill_group(worker: int) -> None:
+    """End a worker, and any process that its envs started."""
+    with suppress(OSError):
+        os.killpg(worker, signal.SIGKILL)
 
 
 def meet(rendezvous: str, rank: int, size: int) -> None:
@@ -719,13 +744,13 @@ def meet(rendezvous: str, rank: int, size: int) -> None:
 
 def join_and_work(rank: int) -> dict[str, Any]:
     if rendezvous := os.environ.get("APEX_RENDEZVOUS"):  # stdin ends when the learner does, even if it is killed
-        threading.Thread(target=lambda: os.read(0, 1) or os._exit(0), daemon=True).start()
+        threading.Thread(target=lambda: os.read(0, 1) or kill_group(os.getpid()), daemon=True).start()
         print("started", flush=True)
         os.dup2(2, 1)  # nobody reads that pipe again
     meet(rendezvous or "env://", rank, int(os.environ["WORLD_SIZE"]))
     try:
         work(rank)
-    except (ConnectionError, KeyboardInterrupt):
+    except (Lost, KeyboardInterrupt):
         sys.exit(1)  # the learner says why
     dist.destroy_process_group()
     return {}

@@ -22,7 +22,7 @@ With z = trunk(s), a fixed random network P, and a mask m_k drawn once for each 
 
 Bootstrapped DQN: Osband et al. 2016, arXiv:1602.04621. Random priors: Osband et al. 2018, arXiv:1806.03335.
 Unlike the papers: Adam, PER, LayerNorm and the latent model. With --n-step n the model looks n steps ahead.
---resume is exact with one env, if a seeded reset determines it. Otherwise the episodes in flight restart.
+--resume is exact on a CPU with one env, if a seeded reset determines it. Otherwise the episodes in flight restart.
 """
 
 import copy

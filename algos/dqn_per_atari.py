@@ -28,7 +28,7 @@ DQN: Mnih et al. 2015, Nature 518. Double: van Hasselt et al. 2016, arXiv:1509.0
 arXiv:1511.06581. PER: Schaul et al. 2016, arXiv:1511.05952. MinAtar: Young and Tian 2019, arXiv:1903.03176.
 Unlike the papers: Adam, V and A share all hidden layers, and FIRE is pressed at the start of each life.
 The n-step returns are not corrected for the policy having changed. A step is four emulator frames.
---resume is exact with one env and a saved replay, except on MinAtar, whose sticky action outlives a reset.
+--resume is exact on a CPU with one env and a saved replay, except on MinAtar, whose sticky action outlives a reset.
 With several envs the episodes in flight restart.
 """
 

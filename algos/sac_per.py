@@ -21,12 +21,14 @@ together. Images stay bytes in the replay, and go through convolutions that only
 
 Textbook SAC:
     python algos/sac_per.py --replay uniform --n-step 1 --no-layer-norm --no-normalize-obs --train-every 1 \
-        --policy-delay 1 --tau 0.005 --actor-lr 3e-4 --critic-lr 3e-4 --temperature-lr 3e-4 --temperature 1
+        --policy-delay 1 --tau 0.005 --actor-lr 3e-4 --critic-lr 3e-4 --temperature-lr 3e-4 --temperature 1 \
+        --precision fp32
 
-SAC: Haarnoja et al. 2018, arXiv:1812.05905. The encoder: Yarats et al. 2019, arXiv:1910.01741, without its decoder.
+SAC: Haarnoja et al. 2018, arXiv:1812.05905. Keeping the actor's gradient out of the encoder: Yarats et al. 2019,
+arXiv:1910.01741; the convolutions here are dqn_per_atari.py's, and there is no decoder.
 The defaults add LAP replay, n-step returns, normalised vectors, LayerNorm in the critics and a delayed actor.
 An n-step return leaves out the entropy of the steps inside it, and is not corrected for the policy having changed.
---resume is exact with one env, if a seeded reset determines it. Otherwise the episodes in flight restart.
+--resume is exact on a CPU with one env, if a seeded reset determines it. Otherwise the episodes in flight restart.
 """
 
 import copy

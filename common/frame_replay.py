@@ -19,7 +19,8 @@ class FrameReplay(Replay):
     matched by content and kept while any row uses them, so a stack comes back exactly as it went in: across
     episode starts, interleaved envs and the end of the ring alike.
 
-    There is room for 1.1 frames a row. Episodes shorter than ten steps can need more, and the room then grows.
+    There is room for 1.1 frames a row. Episodes shorter than ten steps can need more. The room then grows,
+    and for a moment the frames are held twice.
     """
 
     def __init__(self, *args: Any, stack: int = 1, **kwargs: Any) -> None:
@@ -36,6 +37,8 @@ class FrameReplay(Replay):
         stacks = {name: self._split(name, arrays) for name in STACKED}
         if len(kinds := {(x.shape[2:], x.dtype) for x in stacks.values()}) > 1:
             raise ValueError(f"obs and next_obs must be made of the same kind of frame, not {kinds}")
+        if not self._uses:
+            self._check_memory(stacks["obs"][:1, 0].nbytes)
         first, count = self.added, len(stacks["obs"])
         ids = np.arange(first, first + count)[-self.capacity :]
         overwritten = np.arange(first - len(self), min(first, first + count - self.capacity))

@@ -25,6 +25,12 @@ def test_the_ladder_of_epsilons():
     assert apex.actor_epsilon(0, apex.Args(num_actors=1)) == 0.4
 
 
+@pytest.mark.parametrize(("target_every", "expected"), [(1, [2, 4, 6, 8]), (4, [0, 1, 1, 2])])
+def test_the_target_moves_as_steps_are_learned_from(target_every, expected):
+    args = apex.Args(train_every=4, updates_per_train=2, target_every=target_every)
+    assert [apex.target_moves(updates, args) for updates in (1, 2, 3, 4)] == expected
+
+
 def test_an_actor_sends_its_own_errors():
     args = apex.Args(hidden=(), dueling=False, n_step=2, gamma=0.5, rollout_steps=6)
     envs = [gym.make("toy_envs:Count-v0") for _ in range(2)]
@@ -101,12 +107,15 @@ def running(process):
 
 @pytest.mark.parametrize("victim", ["learner", "tester", "actor"])
 def test_it_listens_on_loopback_and_a_death_leaves_no_process(victim, launch):
-    learner, workers = launch([], "--total-timesteps 1e7")
+    learner, descendants = launch([], f"{toy(NAME, 'Spawning-v0')} --total-timesteps 1e7")
+    simulators = [process for process in descendants if process.ppid() != learner.pid]
+    workers = [process for process in descendants if process not in simulators]
     sockets = [socket for process in [learner, *workers] for socket in process.net_connections("inet")]
     assert len(workers) == 2 and sockets and {socket.laddr.ip for socket in sockets} <= {"127.0.0.1", "::1"}
     {"learner": learner, "tester": workers[0], "actor": workers[1]}[victim].kill()
     output = learner.communicate(timeout=100)[0]
-    wait_for(lambda: not any(map(running, workers)))
+    assert simulators
+    wait_for(lambda: not any(map(running, descendants)))
     assert learner.returncode != 0 and "Traceback" not in output
     assert victim == "learner" or "lost the process of rank" in output
 

@@ -86,3 +86,10 @@ def test_an_empty_replay_can_be_saved_and_loaded():
     loaded = FrameReplay(5, seed=0, stack=4)
     loaded.load_state_dict(FrameReplay(5, seed=0, stack=4).state_dict())
     assert_same_batch(play(loaded, 12, 4), play(Replay(5, seed=0), 12, 4))
+
+
+def test_frames_larger_than_memory_are_refused_at_the_first_add():
+    replay, frame = FrameReplay(10**6, "uniform"), np.zeros((1, 1, 10**7), np.uint8)
+    with pytest.raises(MemoryError, match="10,000"):
+        replay.add(obs=frame, next_obs=frame)
+    assert len(replay) == 0

@@ -1,6 +1,7 @@
 """Tiny envs with known answers. Use them as `--env-id toy_envs:Cue-v0`."""
 
 import random
+import subprocess
 import time
 
 import gymnasium as gym
@@ -139,6 +140,21 @@ class Sleepy(Count):
         return super().step(action)
 
 
+class Spawning(Count):
+    """Starts a process at its first step, as a simulator's client might, and ends it only in `close`."""
+
+    simulator = None
+
+    def step(self, action):
+        self.simulator = self.simulator or subprocess.Popen(["sleep", "300"])
+        return super().step(action)
+
+    def close(self):
+        if self.simulator:
+            self.simulator.kill()
+            self.simulator.wait()
+
+
 class TwoCues(Cue):
     """The cue is whether a picture and a number agree, so either alone says nothing.
 
@@ -213,5 +229,6 @@ gym.register("Cue-v0", with_pixels(Cue), disable_env_checker=True)
 gym.register("Endless-v0", with_pixels(Count))
 gym.register("Sketch-v0", sketch)
 gym.register("Sleepy-v0", Sleepy, max_episode_steps=10)
+gym.register("Spawning-v0", Spawning, max_episode_steps=3)
 gym.register("StayOrQuit-v0", with_pixels(StayOrQuit), max_episode_steps=2)
 gym.register("TwoCues-v0", TwoCues)
