@@ -17,15 +17,18 @@ How it differs from dqn_per.py and dqn_per_atari.py, whose update and envs it sh
            having explored with epsilon_i = epsilon_base^(1 + epsilon_power * i / (N - 1))
 
 A worker has one job at a time, which bounds what is in flight. The commands above start their own workers and
-listen on loopback only. Across machines, run this on each, with its own address and network interface:
+listen on loopback only. Across machines, run this on each, with its own address and network interface, and
+with is_host=1 on the machine at FIRST_ADDRESS and is_host=0 on the others:
 
     export GLOO_SOCKET_IFNAME=eth0 TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
     torchrun --nnodes 2 --nproc-per-node 4 --max-restarts 5 --rdzv-backend c10d --rdzv-id apex \
-        --rdzv-endpoint FIRST_ADDRESS:29400 --local-addr OWN_ADDRESS algos/apex_dqn.py --run-dir runs/apex
+        --rdzv-endpoint FIRST_ADDRESS:29400 --rdzv-conf is_host=1 --local-addr OWN_ADDRESS \
+        algos/apex_dqn.py --run-dir runs/apex
 
 Every process after the first two is then an actor. The learner, whose flags count for all, is on the machine
 whose address sorts first. When a process dies, torchrun restarts them all and the run resumes from its checkpoint,
 with its saved flags. A used --run-dir is thus refused once and then resumed: give each new run a new one.
+torchrun may not count a first death on another machine as a restart; that too is refused once and then resumed.
 For such restarts on one machine, use --nnodes 1, lo and 127.0.0.1.
 torch.distributed has no authentication or encryption, and torchrun's own rendezvous unpickles what it is sent:
 use it only on a trusted network. This script's messages are plain arrays, and are never unpickled.
