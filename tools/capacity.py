@@ -59,7 +59,8 @@ class Sleepy(gym.Wrapper):
         return super().step(action)
 
 
-gym.register("SleepyCartPole-v0", lambda: Sleepy(gym.make("CartPole-v1")), max_episode_steps=20)
+if "SleepyCartPole-v0" not in gym.registry:  # this file is imported again for its env's sake
+    gym.register("SleepyCartPole-v0", lambda: Sleepy(gym.make("CartPole-v1")), max_episode_steps=20)
 
 
 def train(script: Any, **settings: Any) -> dict[str, Any]:
@@ -155,11 +156,10 @@ def main(args: Args) -> None:
     if "backlog" in args.only and not importlib.util.find_spec("psutil"):
         sys.exit('error: this needs the bench extra: in the plainrl folder, pip install ".[bench]"')
     torch.set_num_threads(1)
+    measurements = {"actors": actors, "intake": intake, "backlog": backlog, "frames": frames}
     tables: Tables = {}
     for name in args.only:
-        for header, rows in {"actors": actors, "intake": intake, "backlog": backlog, "frames": frames}[name](
-            args.rows
-        ).items():
+        for header, rows in measurements[name](args.rows).items():
             tables[header] = rows
             print(header.replace("|", " | "), *(" | ".join(map(str, row)) for row in rows), sep="\n", flush=True)
     if args.save:
