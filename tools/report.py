@@ -8,7 +8,7 @@ Runs that differ only in their seed make one row. Intervals are 95% percentile b
 fewer than about ten seeds they are too narrow. The bootstrap is seeded: the same runs give the same text.
 
 In benchmarks.md, whatever lies between `<!-- KIND NAME ... -->` and `<!-- end -->` is rewritten from
-results/NAME.json. The kinds are `curves` and the keys of BLOCKS, below.
+results/NAME.json. The kinds are the keys of BLOCKS and FIGURES, below.
 """
 
 import json
@@ -189,6 +189,17 @@ def capacity_tables(found: dict[str, Any]) -> str:
     return "\n\n".join([*tables, speed_method(found)])
 
 
+def cliffwalk_table(found: dict[str, Any]) -> str:
+    rows = []
+    for point in found["points"]:
+        medians = {name: np.median(counts) for name, counts in point["updates"].items()}
+        cells = [f"{medians[name]:,.0f} ({min(x):,} to {max(x):,})" for name, x in point["updates"].items()]
+        gain = medians["uniform"] / medians["proportional"]
+        rows.append([point["states"], f"{point['rows']:,}", *cells, f"{gain:.1f}"])
+    header = "|".join(["States|Rows", *map(str.capitalize, medians), "Uniform over proportional"])
+    return table(header, rows) + "\n\n" + speed_method(found)
+
+
 def time_to_walk_table(runs: list[Run], speed: dict[str, Any]) -> str:
     """Our runs' own clocks, and their steps at the rate that was measured turn about with the peer's."""
     steps, clocked = np.median([first_crossing(run, 4000) for run in runs], axis=0)
@@ -206,15 +217,19 @@ def time_to_walk_table(runs: list[Run], speed: dict[str, Any]) -> str:
 # ---- Figures
 
 
-def draw(runs: list[Run], path: Path) -> None:
-    """A row of panels for each task. Thin lines are seeds, and a thick one their mean, as far as all of them go."""
+def new_figure(width: float, height: float) -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError:
         sys.exit('error: curves need the plot extra: in the plainrl folder, pip install ".[plot]"')
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def draw(runs: list[Run], path: Path) -> None:
+    """A row of panels for each task. Thin lines are seeds, and a thick one their mean, as far as all of them go."""
     groups = grouped(runs)
     tasks, kinds = sorted({key[0] for key in groups}), sorted({key[1:] for key in groups})
-    figure = Figure(figsize=(10, 3.4 * len(tasks)), layout="constrained")
+    figure = new_figure(10, 3.4 * len(tasks))
     panels = figure.subplots(len(tasks), 2, squeeze=False, sharey="row")
     for (env_id, script, variant), group in groups.items():
         curves = [np.array(run["curve"]) / [1000, 60, 1] for run in group]
@@ -233,6 +248,20 @@ def draw(runs: list[Run], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
+def draw_cliffwalk(found: dict[str, Any], path: Path) -> None:
+    """Lines are medians over seeds, and bands run from the lowest to the highest."""
+    figure, rows = new_figure(6, 3.8), [point["rows"] for point in found["points"]]
+    panel = figure.subplots()
+    for sampler in found["points"][0]["updates"]:
+        counts = np.array([point["updates"][sampler] for point in found["points"]])
+        panel.loglog(rows, np.median(counts, axis=1), ".-", label=sampler)
+        panel.fill_between(rows, counts.min(axis=1), counts.max(axis=1), alpha=0.2)
+    panel.set(title="Blind Cliffwalk", xlabel="rows in the replay", ylabel="updates needed")
+    panel.grid(True, alpha=0.3)
+    panel.legend()
+    figure.savefig(path, dpi=100)
+
+
 # ---- The page
 
 BLOCKS: dict[str, Callable[..., str]] = {
@@ -243,18 +272,23 @@ BLOCKS: dict[str, Callable[..., str]] = {
     "ratios": ratios_table,
     "scaling": scaling_table,
     "capacity": capacity_tables,
+    "cliffwalk": cliffwalk_table,
+}
+FIGURES: dict[str, tuple[Callable[[Any, Path], None], str]] = {  # how each is drawn, and its alternative text
+    "curves": (draw, "Learning curves"),
+    "cliffwalk-figure": (draw_cliffwalk, "Updates needed against the size of the problem"),
 }
 
 
 def rewrite(page: str, results: Path, figures: bool = True) -> str:
-    """The page with each marked block made afresh. A block of kind `curves` also redraws results/NAME.png."""
+    """The page with each marked block made afresh. A figure's block also redraws results/NAME.png."""
 
     def block(match: re.Match) -> str:
         kind, *names = match[1].split()
         data = [json.loads((results / f"{name}.json").read_text()) for name in names]
-        if kind == "curves" and figures:
-            draw(data[0], results / f"{names[0]}.png")
-        text = f"![Learning curves](results/{names[0]}.png)" if kind == "curves" else BLOCKS[kind](*data)
+        if kind in FIGURES and figures:
+            FIGURES[kind][0](data[0], results / f"{names[0]}.png")
+        text = f"![{FIGURES[kind][1]}](results/{names[0]}.png)" if kind in FIGURES else BLOCKS[kind](*data)
         return f"<!-- {match[1]} -->\n{text}\n\n<!-- end -->"
 
     return re.sub(r"<!-- (\S+ [^>]+) -->\n.*?<!-- end -->", block, page, flags=re.DOTALL)
