@@ -745,9 +745,14 @@ def meet(rendezvous: str, rank: int, size: int) -> None:
     dist.init_process_group("gloo", rendezvous, rank=rank, world_size=size)
 
 
+def end_with_learner() -> None:
+    os.read(0, 1)  # stdin ends when the learner does, even if it is killed
+    kill_group(os.getpid())
+
+
 def join_and_work(rank: int) -> dict[str, Any]:
-    if rendezvous := os.environ.get("APEX_RENDEZVOUS"):  # stdin ends when the learner does, even if it is killed
-        threading.Thread(target=lambda: os.read(0, 1) or kill_group(os.getpid()), daemon=True).start()
+    if rendezvous := os.environ.get("APEX_RENDEZVOUS"):
+        threading.Thread(target=end_with_learner, daemon=True).start()
         print("started", flush=True)
         os.dup2(2, 1)  # nobody reads that pipe again
     meet(rendezvous or "env://", rank, int(os.environ["WORLD_SIZE"]))

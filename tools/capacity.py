@@ -60,7 +60,7 @@ class Sleepy(gym.Wrapper):
 
 
 if "SleepyCartPole-v0" not in gym.registry:  # this file is imported again for its env's sake
-    gym.register("SleepyCartPole-v0", lambda: Sleepy(gym.make("CartPole-v1")), max_episode_steps=20)
+    gym.register("SleepyCartPole-v0", lambda **kwargs: Sleepy(gym.make("CartPole-v1", **kwargs)), max_episode_steps=20)
 
 
 def train(script: Any, **settings: Any) -> dict[str, Any]:
