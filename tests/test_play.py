@@ -83,6 +83,28 @@ def test_video_needs_no_display(env_id, tmp_path):
         assert len(frames) >= 3 and frames[0].std() > 10 and (frames[0] != frames[-1]).any()
 
 
+FAR_AWAY = """
+import gymnasium, sys
+from tools.play import follow_the_body
+env = gymnasium.make("Walker2d-v5", render_mode=sys.argv[1]).unwrapped
+follow_the_body(env)
+env.reset(seed=0)
+env.set_state(env.init_qpos + [30, *[0] * 8], env.init_qvel)
+env.render()
+print(env.mujoco_renderer.viewer.scn.camera[0].pos[0])
+env.close()
+"""
+
+
+@pytest.mark.skipif(not (shutil.which("xvfb-run") and ctypes.util.find_library("EGL")), reason="needs Xvfb and EGL")
+@pytest.mark.parametrize(("mode", "library"), [("rgb_array", "egl"), ("human", "glfw")])
+def test_the_camera_follows_a_walker_that_is_30_metres_away(mode, library):
+    command = ["xvfb-run", "-a", sys.executable, "-c", FAR_AWAY, mode]
+    options = {"env": HEADLESS | {"MUJOCO_GL": library}, "cwd": PLAY.parents[1], "timeout": 300}
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0 and float(done.stdout) == pytest.approx(30, abs=1), done.stderr
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems always have a display")
 def test_a_window_without_a_display_is_refused(run):
     done = python(PLAY, run, "--window", env=HEADLESS)

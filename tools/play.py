@@ -123,6 +123,16 @@ class Recorder(gym.Wrapper):
         super().close()
 
 
+def follow_the_body(env: Any) -> None:
+    """Use a MuJoCo model's tracking camera, unless one was chosen. Gymnasium's default stands still."""
+    renderer, mujoco = getattr(env, "mujoco_renderer", None), sys.modules.get("mujoco")
+    if mujoco and renderer and all(getattr(env, name, None) is None for name in ("camera_id", "camera_name")):
+        camera = mujoco.mj_name2id(renderer.model, mujoco.mjtObj.mjOBJ_CAMERA, "track")
+        if camera >= 0:
+            renderer.camera_id = camera  # for a video; a window reads the next line
+            renderer.default_cam_config = {"type": mujoco.mjtCamera.mjCAMERA_FIXED, "fixedcamid": camera}
+
+
 def play(args: Args) -> list[float]:
     if args.video and not importlib.util.find_spec("imageio_ffmpeg"):
         sys.exit(f"error: --video {INSTALL_VIDEO}")
@@ -149,6 +159,8 @@ def play(args: Args) -> list[float]:
         mode = "human" if args.window else "rgb_array"
         settings = replace(settings, env_kwargs=settings.env_kwargs | {"render_mode": mode})
     env = script.make_env(settings)
+    if "default_camera_config" not in settings.env_kwargs:
+        follow_the_body(env.unwrapped)
     if args.video:
         env = Recorder(env, args.video, args.video_episodes)
     try:
