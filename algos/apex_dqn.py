@@ -120,7 +120,7 @@ class Args:
     total_timesteps: Count | None = None  # env steps; None is 100k, 500k or 10M, or with --resume the run's own
     run_dir: Path | None = None  # where the run is saved; None is a new folder under ./runs; torchrun needs one
     eval_every: Count | None = None  # steps between evaluations; None is 10k, 10k or 250k
-    eval_episodes: int = 10  # noise-free episodes in each evaluation
+    eval_episodes: int = 10  # episodes in each evaluation, greedy but for --eval-epsilon
     eval_epsilon: float | None = None  # the chance of a random action in them; None is 0.001 on Atari, otherwise 0
     stop_at_return: float | None = None  # stop at the first evaluation that reaches this mean return
     resume: bool = False  # go on with --run-dir, trusting its settings; only --total-timesteps can be raised

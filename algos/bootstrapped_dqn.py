@@ -81,7 +81,7 @@ class Args:
     total_timesteps: Count | None = None  # env steps to train for; None is 100k, or with --resume the run's own
     run_dir: Path | None = None  # where the run is saved; None is a new folder under ./runs
     eval_every: Count = 10_000  # steps between evaluations
-    eval_episodes: int = 10  # noise-free episodes in each evaluation
+    eval_episodes: int = 10  # episodes in each evaluation, greedy but for --eval-epsilon
     stop_at_return: float | None = None  # stop at the first evaluation that reaches this mean return
     resume: bool = False  # go on with --run-dir, trusting its settings; only --total-timesteps can be raised
     checkpoint_every: Count = 100_000  # save at the first episode end after each this many steps
