@@ -244,7 +244,9 @@ class Serve(gym.Wrapper):
         obs, info = super().reset(seed=seed, options=options)
         self.can_fire = self.get_wrapper_attr("get_action_meanings")()[1] == "FIRE"
         self.lives, self.serving = info["lives"], self.can_fire
-        return self.step(0)[::4] if self.serving else (obs, info)
+        if self.serving:
+            obs, *_, info = self.step(1)
+        return obs, info
 
     def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = super().step(1 if self.serving else action)
@@ -351,17 +353,14 @@ class MLP(nn.Module):
 class QNetwork(nn.Module):
     def __init__(self, args: Args, env: gym.Env) -> None:
         super().__init__()
-        self.conv, self.dueling = (
-            ConvNet(env.observation_space) if is_image(env.observation_space) else None,
-            args.dueling,
-        )
+        self.conv = ConvNet(env.observation_space) if is_image(env.observation_space) else None
         inputs = self.conv.size if self.conv else gym.spaces.flatdim(env.observation_space)
         sizes = [inputs, *(args.hidden or ()), count_actions(env.action_space) + args.dueling]
-        self.net = MLP(sizes, args.layer_norm, bf16=False)
+        self.net, self.dueling = MLP(sizes, args.layer_norm, bf16=False), args.dueling
 
     def forward(self, obs: Tensor) -> Tensor:
         output = self.net(self.conv(obs) if self.conv else obs)
-        return dueling_q(output[..., :1], output[..., 1:]) if self.dueling else output
+        return dueling_q(output[..., :1], output[..., 1:]) if self.dueling else output  # V is the extra output
 
 
 # ---- The algorithm
@@ -370,7 +369,8 @@ class QNetwork(nn.Module):
 def as_learned(reward: float, terminated: bool, info: dict[str, Any], args: Args) -> tuple[float, bool]:
     """The reward and the ending that go into the replay. The game plays on, and its score stays raw."""
     life_lost = args.life_loss and info.get("life_lost", False)
-    return min(1.0, max(-1.0, reward)) if args.clip_rewards else reward, terminated or life_lost
+    reward = min(1.0, max(-1.0, reward)) if args.clip_rewards else reward
+    return reward, terminated or life_lost
 
 
 def dueling_q(value: Tensor, advantages: Tensor) -> Tensor:
@@ -627,6 +627,7 @@ def train(args: Args) -> dict[str, Any]:
     with Run(args, rng, model=q, **parts) as run, workers(args, run) as pool:
         idle, acting = list(range(FIRST_ACTOR, FIRST_ACTOR + args.num_actors)), dict[Future, int]()
         owed, made, losses = 0, 0, dict[str, float]()  # of the updates that the steps so far allow
+        # The learner may fall behind by one rollout from each actor.
         leeway = args.num_actors * args.rollout_steps * args.updates_per_train / args.train_every
         learn_from = args.learning_starts + (0 if args.save_replay else run.steps)
         test: Future | None = None
@@ -652,9 +653,8 @@ def train(args: Args) -> dict[str, Any]:
             if run.steps >= learn_from and len(replay):
                 owed += run.due(args.train_every) * args.updates_per_train
             if owed:
-                batch = replay.sample(
-                    args.batch_size, min(1.0, args.beta + (1 - args.beta) * run.steps / args.anneal_steps)
-                )
+                beta = min(1.0, args.beta + (1 - args.beta) * run.steps / args.anneal_steps)
+                batch = replay.sample(args.batch_size, beta)
                 arrays = batch.data | {"weights": batch.weights}
                 rows = {name: torch.from_numpy(array).to(args.device) for name, array in arrays.items()}
                 loss, errors = q_loss(q, target_q, rows, args)
@@ -933,6 +933,7 @@ def make_replay_for(env: gym.Env, args: Args, rng: np.random.Generator) -> Repla
         if blank.ndim == 1:
             return Replay(*settings, row_bytes=2 * blank.nbytes + 16, **finer)
         stack = env.get_wrapper_attr("stack_size") if env.has_wrapper_attr("stack_size") else 1
+        # Frames are shared between rows only if the stack is the image's first axis.
         stack = stack if blank.shape == env.observation_space.shape and len(blank) % stack == 0 else 1
         return FrameReplay(*settings, stack=stack, row_bytes=blank.nbytes // stack + 250, **finer)
 

@@ -201,7 +201,9 @@ class Serve(gym.Wrapper):
         obs, info = super().reset(seed=seed, options=options)
         self.can_fire = self.get_wrapper_attr("get_action_meanings")()[1] == "FIRE"
         self.lives, self.serving = info["lives"], self.can_fire
-        return self.step(0)[::4] if self.serving else (obs, info)
+        if self.serving:
+            obs, *_, info = self.step(1)
+        return obs, info
 
     def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = super().step(1 if self.serving else action)
@@ -291,7 +293,8 @@ class Trunk(nn.Module):
         conv = ConvNet(space) if is_image(space) else None
         self.layers, self.size = nn.Sequential(conv or nn.Identity()), conv.size if conv else gym.spaces.flatdim(space)
         for size in hidden:
-            self.layers.extend([nn.Linear(self.size, size), *[nn.LayerNorm(size)] * layer_norm, nn.ReLU()])
+            norm = [nn.LayerNorm(size)] if layer_norm else []
+            self.layers.extend([nn.Linear(self.size, size), *norm, nn.ReLU()])
             self.size = size
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -306,12 +309,8 @@ class Heads(nn.Module):
 
     def __init__(self, count: int, sizes: list[int], layer_norm: bool) -> None:
         super().__init__()
-        self.count, self.layer_norm, self.weights, self.biases = (
-            count,
-            layer_norm,
-            nn.ParameterList(),
-            nn.ParameterList(),
-        )
+        self.count, self.layer_norm = count, layer_norm
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         for inputs, outputs in pairwise(sizes):
             bound = inputs**-0.5  # as nn.Linear starts
             self.weights.append(torch.empty(count, inputs, outputs).uniform_(-bound, bound))
@@ -343,7 +342,9 @@ class Ensemble(nn.Module):
         """Q_k(s, a) of shape (K, batch, actions), and the latent state z."""
         latent = self.trunk(obs)
         values = self.heads(scale_gradient(latent, 1 / self.heads.count))
-        return values + self.prior_scale * self.prior(obs) if self.prior_scale else values, latent
+        if self.prior_scale:
+            values = values + self.prior_scale * self.prior(obs)
+        return values, latent
 
 
 # ---- The algorithm
@@ -357,7 +358,8 @@ def scale_gradient(x: Tensor, scale: float) -> Tensor:
 def as_learned(reward: float, terminated: bool, info: dict[str, Any], args: Args) -> tuple[float, bool]:
     """The reward and the ending that go into the replay. The game plays on, and its score stays raw."""
     life_lost = args.life_loss and info.get("life_lost", False)
-    return min(1.0, max(-1.0, reward)) if args.clip_rewards else reward, terminated or life_lost
+    reward = min(1.0, max(-1.0, reward)) if args.clip_rewards else reward
+    return reward, terminated or life_lost
 
 
 def td_target(reward: Tensor, discount: Tensor, choosing: Tensor, valuing: Tensor) -> Tensor:
@@ -721,6 +723,7 @@ def make_replay_for(env: gym.Env, args: Args, rng: np.random.Generator) -> Repla
         if blank.ndim == 1:
             return Replay(*settings, row_bytes=2 * blank.nbytes + 16, **finer)
         stack = env.get_wrapper_attr("stack_size") if env.has_wrapper_attr("stack_size") else 1
+        # Frames are shared between rows only if the stack is the image's first axis.
         stack = stack if blank.shape == env.observation_space.shape and len(blank) % stack == 0 else 1
         return FrameReplay(*settings, stack=stack, row_bytes=blank.nbytes // stack + 250, **finer)
 

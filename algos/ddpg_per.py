@@ -446,7 +446,8 @@ def train(args: Args) -> dict[str, Any]:
                 for update in range(args.updates_per_train):
                     batch = replay.sample(args.batch_size, beta)
                     arrays = batch.data | {name: normalizer(batch.data[name]) for name in ("obs", "next_obs")}
-                    arrays |= {"weights": batch.weights, "noise": rng.standard_normal(arrays["action"].shape, "f")}
+                    arrays["weights"] = batch.weights
+                    arrays["noise"] = rng.standard_normal(arrays["action"].shape, np.float32)
                     rows = {name: torch.from_numpy(array).to(args.device) for name, array in arrays.items()}
                     loss, errors = critic_loss(nets, rows, args)
                     losses["loss/critic"] = descend(critic_adam, loss, args.max_grad_norm)

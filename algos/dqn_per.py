@@ -226,7 +226,7 @@ class QNetwork(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         output = self.net(obs)
-        return dueling_q(output[..., :1], output[..., 1:]) if self.dueling else output
+        return dueling_q(output[..., :1], output[..., 1:]) if self.dueling else output  # V is the extra output
 
 
 # ---- The algorithm

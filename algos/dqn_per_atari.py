@@ -220,7 +220,9 @@ class Serve(gym.Wrapper):
         obs, info = super().reset(seed=seed, options=options)
         self.can_fire = self.get_wrapper_attr("get_action_meanings")()[1] == "FIRE"
         self.lives, self.serving = info["lives"], self.can_fire
-        return self.step(0)[::4] if self.serving else (obs, info)
+        if self.serving:
+            obs, *_, info = self.step(1)
+        return obs, info
 
     def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = super().step(1 if self.serving else action)
@@ -333,7 +335,7 @@ class QNetwork(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         output = self.net(self.conv(obs))
-        return dueling_q(output[..., :1], output[..., 1:]) if self.dueling else output
+        return dueling_q(output[..., :1], output[..., 1:]) if self.dueling else output  # V is the extra output
 
 
 # ---- The algorithm
@@ -342,7 +344,8 @@ class QNetwork(nn.Module):
 def as_learned(reward: float, terminated: bool, info: dict[str, Any], args: Args) -> tuple[float, bool]:
     """The reward and the ending that go into the replay. The game plays on, and its score stays raw."""
     life_lost = args.life_loss and info.get("life_lost", False)
-    return min(1.0, max(-1.0, reward)) if args.clip_rewards else reward, terminated or life_lost
+    reward = min(1.0, max(-1.0, reward)) if args.clip_rewards else reward
+    return reward, terminated or life_lost
 
 
 def dueling_q(value: Tensor, advantages: Tensor) -> Tensor:
@@ -694,6 +697,7 @@ def make_replay_for(env: gym.Env, args: Args, rng: np.random.Generator) -> Repla
         if blank.ndim == 1:
             return Replay(*settings, row_bytes=2 * blank.nbytes + 16, **finer)
         stack = env.get_wrapper_attr("stack_size") if env.has_wrapper_attr("stack_size") else 1
+        # Frames are shared between rows only if the stack is the image's first axis.
         stack = stack if blank.shape == env.observation_space.shape and len(blank) % stack == 0 else 1
         return FrameReplay(*settings, stack=stack, row_bytes=blank.nbytes // stack + 250, **finer)
 

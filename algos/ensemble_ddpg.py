@@ -237,7 +237,8 @@ class Trunk(nn.Module):
         conv = ConvNet(space) if is_image(space) else None
         self.layers, self.size = nn.Sequential(conv or nn.Identity()), conv.size if conv else gym.spaces.flatdim(space)
         for size in hidden:
-            self.layers.extend([nn.Linear(self.size, size), *[nn.LayerNorm(size)] * layer_norm, nn.ReLU()])
+            norm = [nn.LayerNorm(size)] if layer_norm else []
+            self.layers.extend([nn.Linear(self.size, size), *norm, nn.ReLU()])
             self.size = size
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -252,12 +253,8 @@ class Heads(nn.Module):
 
     def __init__(self, count: int, sizes: list[int], layer_norm: bool) -> None:
         super().__init__()
-        self.count, self.layer_norm, self.weights, self.biases = (
-            count,
-            layer_norm,
-            nn.ParameterList(),
-            nn.ParameterList(),
-        )
+        self.count, self.layer_norm = count, layer_norm
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         for inputs, outputs in pairwise(sizes):
             bound = inputs**-0.5  # as nn.Linear starts
             self.weights.append(torch.empty(count, inputs, outputs).uniform_(-bound, bound))
@@ -275,10 +272,8 @@ class Heads(nn.Module):
 class Networks(nn.Module):
     def __init__(self, args: Args, env: gym.Env) -> None:
         super().__init__()
-        self.trunk, actions = (
-            Trunk(env.observation_space, args.hidden, args.layer_norm),
-            gym.spaces.flatdim(env.action_space),
-        )
+        actions = gym.spaces.flatdim(env.action_space)
+        self.trunk = Trunk(env.observation_space, args.hidden, args.layer_norm)
         self.actors = Heads(args.num_heads, [self.trunk.size, *args.head_hidden, actions], False)  # mu is their tanh
         self.critics = Heads(args.num_heads, [self.trunk.size + actions, *args.head_hidden, 1], args.layer_norm)
 
@@ -660,6 +655,7 @@ def make_replay_for(env: gym.Env, args: Args, rng: np.random.Generator) -> Repla
         if blank.ndim == 1:
             return Replay(*settings, row_bytes=2 * blank.nbytes + 16, **finer)
         stack = env.get_wrapper_attr("stack_size") if env.has_wrapper_attr("stack_size") else 1
+        # Frames are shared between rows only if the stack is the image's first axis.
         stack = stack if blank.shape == env.observation_space.shape and len(blank) % stack == 0 else 1
         return FrameReplay(*settings, stack=stack, row_bytes=blank.nbytes // stack + 250, **finer)
 

@@ -281,7 +281,7 @@ class Encoder(nn.Module):
 
     def __init__(self, space: gym.Space, features: int) -> None:
         super().__init__()
-        spaces = [part for part, _ in leaves(space, space)]
+        spaces = [part for part, _ in leaves(space, space)]  # a space can be indexed as its observations are
         self.images = nn.ModuleList(
             nn.Sequential(conv, nn.Linear(conv.size, features), nn.LayerNorm(features), nn.Tanh())
             for conv in map(ConvNet, filter(is_image, spaces))
@@ -299,11 +299,8 @@ class Encoder(nn.Module):
 class Networks(nn.Module):
     def __init__(self, args: Args, env: gym.Env) -> None:
         super().__init__()
-        self.encoder, actions = (
-            Encoder(env.observation_space, args.image_features),
-            gym.spaces.flatdim(env.action_space),
-        )
-        inputs, bf16 = self.encoder.size, use_bf16(args)
+        self.encoder = Encoder(env.observation_space, args.image_features)
+        inputs, actions, bf16 = self.encoder.size, gym.spaces.flatdim(env.action_space), use_bf16(args)
         self.actor = MLP([inputs, *args.hidden, 2 * actions], False, bf16)  # the means, then the raw log stds
         self.critics = nn.ModuleList(MLP([inputs + actions, *args.hidden, 1], args.layer_norm, bf16) for _ in range(2))
         self.log_temperature = nn.Parameter(torch.tensor(math.log(args.temperature)))
@@ -399,6 +396,7 @@ def actor_loss(nets: Networks, state: Tensor, noise: Tensor) -> tuple[Tensor, Te
 
 
 def temperature_loss(log_temperature: Tensor, entropy: Tensor, target_entropy: float) -> Tensor:
+    """Descending it lowers T while the entropy is above its target, and raises T while it is below."""
     return log_temperature * (entropy - target_entropy)
 
 
@@ -501,7 +499,7 @@ def train(args: Args) -> dict[str, Any]:
             if run.steps <= args.learning_starts:
                 chosen = rng.uniform(-1, 1, (len(envs), actions)).astype(np.float32)
             else:
-                noise = rng.standard_normal((len(envs), actions), "f")
+                noise = rng.standard_normal((len(envs), actions), np.float32)
                 chosen = act(nets, to_tensors(stacked, normalizer, args.device), noise)
             for i, (env, action) in enumerate(zip(envs, chosen, strict=True)):
                 observed, reward, terminated, truncated, _ = env.step(to_env_action(taken, action))
@@ -523,9 +521,8 @@ def train(args: Args) -> dict[str, Any]:
                     batch = replay.sample(args.batch_size, beta)
                     now, later = ({key: batch.data[f"{at}.{key}"] for key in stacked} for at in ("obs", "next_obs"))
                     arrays = {name: batch.data[name] for name in ("action", "reward", "discount")}
-                    arrays |= {
-                        name: rng.standard_normal(arrays["action"].shape, "f") for name in ("noise", "next_noise")
-                    }
+                    for name in ("noise", "next_noise"):  # drawn from `rng`, which a checkpoint holds
+                        arrays[name] = rng.standard_normal(arrays["action"].shape, np.float32)
                     rows = to_tensors(arrays | {"weights": batch.weights}, normalizer, args.device)
                     state = nets.encoder(to_tensors(now, normalizer, args.device))
                     loss, errors = critic_loss(nets, state, to_tensors(later, normalizer, args.device), rows, args)
@@ -534,9 +531,8 @@ def train(args: Args) -> dict[str, Any]:
                     if update % args.policy_delay == 0:
                         loss, entropy = actor_loss(nets, state.detach(), rows["noise"])
                         losses["loss/actor"] = descend(actor_adam, loss, args.max_grad_norm)
-                        descend(
-                            temperature_adam, temperature_loss(nets.log_temperature, entropy, args.target_entropy), 0
-                        )
+                        loss = temperature_loss(nets.log_temperature, entropy, args.target_entropy)
+                        descend(temperature_adam, loss, max_grad_norm=0)
                         soft_update(nets.targets, nets.online, args.tau)
                         losses["train/entropy"] = entropy.item()
 
