@@ -25,6 +25,39 @@ def test_the_bootstrap_interval_of_a_mean_is_two_standard_errors():
     assert report.interval(scores, lambda x: x.mean(-1)) == pytest.approx((-1.96 / 20, 1.96 / 20), abs=0.005)
 
 
+@pytest.mark.parametrize(("freedom", "tabled"), [(1, 12.706), (2, 4.303), (8, 2.306), (120, 1.980)])
+def test_students_t_is_as_tabled(freedom, tabled):
+    assert report.t_quantile(0.95, freedom) == pytest.approx(tabled, abs=0.001)
+
+
+def test_welchs_interval():
+    spread = np.array([1.0, 2, 3, 4, 5])  # its mean has a variance of 1/2
+    assert report.difference(spread + 10, spread) == pytest.approx((10, 10 - 2.306, 10 + 2.306), abs=0.001)
+    reach = 2.776 * 0.5**0.5  # against a constant there are 4 degrees of freedom, not 6
+    assert report.difference(spread, np.zeros(3)) == pytest.approx((3, 3 - reach, 3 + reach), abs=0.001)
+    assert report.difference(np.ones(2), np.ones(3)) == (0, 0, 0)
+
+
+def test_a_variant_is_compared_with_uniform_under_its_own_loss(tmp_path, capsys):
+    starts_and_ends = {
+        "uniform-mse": (0, 0),
+        "uniform-huber": (0, 20),
+        "rank-mse": (-20, 10),
+        "lap-huber": (20, 21),
+        "lap-alone": (0, 0),
+    }
+    for variant, (start, end) in starts_and_ends.items():
+        for seed in range(5):
+            write_run(folder := tmp_path / f"{variant}{seed}", seed, [start + seed, end + seed])
+            (folder / "sweep.json").write_text(json.dumps({"variant": variant}))
+    assert [" ".join(row[1:]) for row in report.against_uniform(report.read_runs([tmp_path]))] == [
+        "lap-huber uniform-huber 1.00 (-1.31 to 3.31) no detectable difference 10.5 (8.19 to 12.8) better",
+        "rank-mse uniform-mse 10.0 (7.69 to 12.3) better -5.00 (-7.31 to -2.69) worse",
+    ]
+    report.main(report.Args((tmp_path,), figure=tmp_path / "curves.png"))
+    assert "| rank-mse | uniform-mse |" in capsys.readouterr().out
+
+
 def test_rows_hold_the_last_evaluation_and_split_by_settings(tmp_path, capsys):
     write_run(tmp_path / "a", 1, [999, 10])
     write_run(tmp_path / "b", 2, [999, 20])

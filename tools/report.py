@@ -7,6 +7,10 @@
 Runs that differ only in their seed make one row. Intervals are 95% percentile bootstraps over seeds; with
 fewer than about ten seeds they are too narrow. The bootstrap is seeded: the same runs give the same text.
 
+If a sweep has a variant named `uniform`, the others are compared with it; `rank-huber` is compared with
+`uniform-huber`. Those intervals are Welch's, which allow for few seeds. A verdict is "no detectable difference"
+when the interval holds 0.
+
 In benchmarks.md, whatever lies between `<!-- KIND NAME ... -->` and `<!-- end -->` is rewritten from
 results/NAME.json. The kinds are the keys of BLOCKS and FIGURES, below.
 """
@@ -47,7 +51,11 @@ class Args:
 
 def read_runs(folders: Iterable[Path]) -> list[Run]:
     """The finished runs under the folders, each labelled by what sets it apart from others of its script and env."""
-    runs, settings = [], []
+    return list(runs_by_folder(folders).values())
+
+
+def runs_by_folder(folders: Iterable[Path]) -> dict[Path, Run]:
+    found, settings = {}, []
     for config_file in sorted({path.resolve() for folder in folders for path in folder.rglob("config.json")}):
         folder = config_file.parent
         if not (folder / "result.json").exists():
@@ -63,15 +71,16 @@ def read_runs(folders: Iterable[Path]) -> list[Run]:
             run["curve"] = [[steps, round(seconds, 2), round(score, 3)] for steps, seconds, score in result["curve"]]
         except (ValueError, LookupError, TypeError) as error:
             sys.exit(f"error: cannot read the run in {folder}: {error!r}")
-        runs.append(run)
+        found[folder] = run
         settings.append({key: value for key, value in args.items() if key not in ("seed", "run_dir", "resume")})
+    runs = list(found.values())
     task = [(run["script"], run["env_id"]) for run in runs]
     names = [run["variant"] for run in runs]
     for i, run in enumerate(runs):  # a sweep's name for the variant stands, unless it covers different settings
         rivals = [j for j in range(len(runs)) if task[j] == task[i] and names[i] in ("", names[j])]
         differing = {key for j in rivals for key in settings[i] if settings[j].get(key) != settings[i][key]}
         run["variant"] = " ".join([names[i], *to_flags(settings[i], differing)]).strip() or "default"
-    return runs
+    return found
 
 
 def to_flags(args: dict[str, Any], keys: set[str]) -> list[str]:
@@ -104,6 +113,26 @@ def interquartile_mean(scores: np.ndarray) -> np.ndarray:
 def interval(scores: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray]) -> tuple[float, float]:
     low, high = np.percentile(statistic(np.random.default_rng(0).choice(scores, (10_000, len(scores)))), [2.5, 97.5])
     return low, high
+
+
+def difference(a: np.ndarray, b: np.ndarray) -> tuple[float, float, float]:
+    """The mean of `a` less the mean of `b`, and the two ends of Welch's 95% interval for that."""
+    gap, variances = a.mean() - b.mean(), np.array([x.var(ddof=1) / len(x) for x in (a, b)])
+    if not variances.any():
+        return gap, gap, gap
+    freedom = variances.sum() ** 2 / (variances**2 / [len(a) - 1, len(b) - 1]).sum()
+    reach = t_quantile(0.95, freedom) * math.sqrt(variances.sum())
+    return gap, gap - reach, gap + reach
+
+
+def t_quantile(share: float, freedom: float) -> float:
+    """The t for which that share of Student's distribution lies between -t and t.
+
+    With t = sqrt(freedom) * tan(angle), the angle's density is cos(angle)^(freedom - 1), which is summed here.
+    """
+    edges = np.linspace(0, math.pi / 2, 100_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(share, mass / mass[-1], edges[1:]))
 
 
 def first_crossing(run: Run, threshold: float) -> tuple[float, float]:
@@ -159,6 +188,28 @@ def crossings_table(runs: list[Run], threshold: float | None = None) -> str:
     return table("Task|Script|Variant|First crossing of|Seeds|Median steps|Most|Median seconds|Most", rows)
 
 
+def against_uniform(runs: list[Run]) -> list[list[str]]:
+    """A row for each variant that has a uniform counterpart, where both have several seeds."""
+    groups, rows = grouped(runs), []
+    for (env_id, script, variant), group in groups.items():
+        baseline = re.sub(r"^\w+", "uniform", variant)
+        others = groups.get((env_id, script, baseline), [])
+        if baseline == variant or min(len(group), len(others)) < 2:
+            continue
+        cells = []
+        for measure in (lambda curve: curve[-1][2], lambda curve: np.mean([score for _, _, score in curve])):
+            gap, low, high = difference(*(np.array([measure(run["curve"]) for run in x]) for x in (group, others)))
+            verdict = "better" if low > 0 else "worse" if high < 0 else "no detectable difference"
+            cells += [f"{number(gap)} ({number(low)} to {number(high)})", verdict]
+        rows.append([env_id, variant, baseline, *cells])
+    return rows
+
+
+def differences_table(runs: list[Run]) -> str:
+    header = "Task|Variant|Against|Gain in the score (95%)|Verdict|Gain in the curve's mean (95%)|Verdict"
+    return table(header, against_uniform(runs))
+
+
 def speed_method(speed: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in speed["versions"].items())
     return f"`{speed['command']}` at commit {speed['commit']}; CPU {speed['cpu']}; {versions}."
@@ -181,7 +232,7 @@ def scaling_table(speed: dict[str, Any]) -> str:
 
 
 def capacity_tables(found: dict[str, Any]) -> str:
-    """Whichever of the measurements of tools/capacity.py the file holds. Its keys are the tables' headers."""
+    """The tables that tools/capacity.py or tools/replay_counts.py saved. Their keys are their headers."""
     tables = [
         table(header, [[x if isinstance(x, str) else f"{x:,}" for x in row] for row in rows])
         for header, rows in found["tables"].items()
@@ -267,11 +318,14 @@ def draw_cliffwalk(found: dict[str, Any], path: Path) -> None:
 BLOCKS: dict[str, Callable[..., str]] = {
     "scores": lambda runs: scores_table(runs) + "\n\n" + method(runs),
     "crossings": lambda runs: crossings_table(runs) + "\n\n" + method(runs),
+    "crossings-950": lambda runs: crossings_table(runs, 950),
     "crossings-4000": lambda runs: crossings_table(runs, 4000),
+    "differences": differences_table,
     "time-to-walk": time_to_walk_table,
     "ratios": ratios_table,
     "scaling": scaling_table,
     "capacity": capacity_tables,
+    "tables": capacity_tables,
     "cliffwalk": cliffwalk_table,
 }
 FIGURES: dict[str, tuple[Callable[[Any, Path], None], str]] = {  # how each is drawn, and its alternative text
@@ -308,6 +362,8 @@ def main(args: Args) -> None:
     for make_table, stopping in ((scores_table, False), (crossings_table, True)):
         if chosen := [run for run in runs if (run["stop_at_return"] is not None) == stopping]:
             print(make_table(chosen), end="\n\n")
+    if against_uniform(whole := [run for run in runs if run["stop_at_return"] is None]):
+        print(differences_table(whole), end="\n\n")
     if args.save:
         lines = ",\n".join(json.dumps(run) for group in grouped(runs).values() for run in group)
         (ROOT / "results" / f"{args.save}.json").write_text(f"[\n{lines}\n]\n")
