@@ -493,8 +493,8 @@ class Run:
         versions = {library.__name__: library.__version__ for library in used}
         write(self.folder / "config.json", {"script": SCRIPT, "args": asdict(args), "versions": versions})
         (self.folder / "result.json").unlink(missing_ok=True)  # a run being extended is no longer finished
-        print(f"saving to {self.folder}", flush=True)
         self.steps = self.before = self.saved_at = self.result["steps"]
+        print(f"{self.folder} has finished already" if self.finished() else f"saving to {self.folder}", flush=True)
         self.writer = SummaryWriter(str(self.folder), purge_step=self.steps and self.steps + 1)
         self.bar = tqdm(initial=self.steps, total=self.total, unit="step", disable=None)
         self.started = time.perf_counter() - self.result["seconds"]

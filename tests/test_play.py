@@ -79,6 +79,7 @@ def test_video_needs_no_display(env_id, tmp_path):
             assert "apt install" in done.stderr and "Traceback" not in done.stderr
             continue
         assert float(done.stdout.split()[-1]) == result["eval_return"], done.stderr
+        assert "error" not in done.stderr
         frames = np.array(imageio.mimread(video))
         assert len(frames) >= 3 and frames[0].std() > 10 and (frames[0] != frames[-1]).any()
 

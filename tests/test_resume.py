@@ -106,6 +106,14 @@ def test_a_run_can_be_extended_and_no_schedule_moves_back(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", RESUMING)
+def test_resuming_a_finished_run_says_so(name, tmp_path, capsys):
+    result = train(name, tmp_path, f"{short(name)} --total-timesteps 110")
+    assert "finished already" not in capsys.readouterr().out
+    assert train(name, tmp_path, "--resume") == result
+    assert capsys.readouterr().out == f"{tmp_path} has finished already\n"
+
+
+@pytest.mark.parametrize("name", RESUMING)
 def test_with_no_checkpoint_yet_resume_starts_from_step_0(name, tmp_path):
     train(name, tmp_path / "whole", short(name))
     shutil.copytree(tmp_path / "whole", tmp_path / "early", ignore=shutil.ignore_patterns("*.pt", "result.json"))

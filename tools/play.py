@@ -142,6 +142,7 @@ def play(args: Args) -> list[float]:
         if args.video:
             os.environ.setdefault("MUJOCO_GL", "egl")  # read once, when mujoco is imported
             os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame looks for a display, and prints an error
 
     script = import_script(args.script or find_script(args.run))
     settings = script.load_args(args.run)
