@@ -98,6 +98,7 @@ def test_a_run_can_be_extended_and_no_schedule_moves_back(name, tmp_path):
     assert train(name, tmp_path, "--resume") == first
     with pytest.raises(SystemExit, match="--total-timesteps 200"):
         train(name, tmp_path, "--resume --total-timesteps 200")
+    time.sleep(1)
     longer = train(name, tmp_path, "--resume --total-timesteps 500")
     assert longer["curve"][:3] == first["curve"] and longer["steps"] == 500 and longer["seconds"] > first["seconds"]
     args = json.loads((tmp_path / "config.json").read_text())["args"]
