@@ -432,7 +432,9 @@ def train(args: Args) -> dict[str, Any]:
                 predicted = q_values(nets.critics, *first).min().item()
             observed, reward, terminated, truncated, _ = env.step(to_env_action(env.action_space, action))
             next_obs = to_vector(env.observation_space, observed)
-            window.push(obs, action, float(reward), next_obs, terminated, truncated)
+            # Random steps make 1-step rows: a longer return would value what random actions earn, not the actor.
+            cut = truncated or run.steps <= args.learning_starts
+            window.push(obs, action, float(reward), next_obs, terminated, cut)
             obs, done = next_obs, terminated or truncated
             rewards.append(float(reward))
             if window.ready() and (done or run.due(args.train_every) or run.finished()):

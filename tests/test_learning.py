@@ -113,11 +113,21 @@ def with_many_envs(count):
 
 @with_many_envs(4)
 def test_the_replay_holds_true_steps_only(name, flags, tmp_path):
-    train(name, tmp_path, f"{short(name)} {toy(name, 'Count-v0')} --n-step 2 --gamma 0.5 {flags}")
+    flags += " --n-step 2 --gamma 0.5 --learning-starts 0"
+    train(name, tmp_path, f"{short(name)} {toy(name, 'Count-v0')} {flags}")
     rows = replay_rows(tmp_path)
     assert len(rows) == 300 and set(rows) == {(0, 2, 1.5, 0.25), (1, 3, 1.5, 0.25), (2, 3, 1, 0.5)}
     if name in ("ddpg_per", "dqn_per"):
         assert set(logged(tmp_path, "value/real")) == {1.75}
+
+
+@pytest.mark.parametrize("name", ["ddpg_per"])
+def test_random_steps_make_one_step_rows(name, tmp_path):
+    flags = "--n-step 2 --gamma 0.5 --learning-starts 4 --total-timesteps 9"
+    train(name, tmp_path, f"{short(name)} {toy(name, 'Count-v0')} {flags}")
+    random = [(0, 1, 1, 0.5), (1, 2, 1, 0.5), (2, 3, 1, 0.5), (0, 1, 1, 0.5)]
+    chosen = [(1, 3, 1.5, 0.25), (2, 3, 1, 0.5), (0, 2, 1.5, 0.25), (1, 3, 1.5, 0.25), (2, 3, 1, 0.5)]
+    assert replay_rows(tmp_path) == random + chosen
 
 
 @with_many_envs(10)
