@@ -452,7 +452,9 @@ def train(args: Args) -> dict[str, Any]:
                 action = (act(nets, normalizer(obs), args.device, head) + noise).clip(-1, 1).astype(np.float32)
             observed, reward, terminated, truncated, _ = env.step(to_env_action(env.action_space, action))
             next_obs = to_input(seen, observed)
-            window.push(obs, action, float(reward), next_obs, terminated, truncated)
+            # Random steps make 1-step rows: a longer return would value what random actions earn, not the actor.
+            cut = truncated or run.steps <= args.learning_starts
+            window.push(obs, action, float(reward), next_obs, terminated, cut)
             obs, done, total = next_obs, terminated or truncated, total + float(reward)
             if window.ready() and (done or run.due(args.train_every) or run.finished()):
                 replay.add(**window.take())

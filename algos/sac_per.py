@@ -504,7 +504,9 @@ def train(args: Args) -> dict[str, Any]:
             for i, (env, action) in enumerate(zip(envs, chosen, strict=True)):
                 observed, reward, terminated, truncated, _ = env.step(to_env_action(taken, action))
                 next_obs = to_arrays(seen, observed)
-                windows[i].push(obs[i], action, float(reward), next_obs, terminated, truncated)
+                # Random steps make 1-step rows: a longer return would value what random actions earn, not the actor.
+                cut = truncated or run.steps <= args.learning_starts
+                windows[i].push(obs[i], action, float(reward), next_obs, terminated, cut)
                 obs[i] = next_obs
                 rewards[i].append(float(reward))
                 if terminated or truncated:

@@ -121,7 +121,7 @@ def test_the_replay_holds_true_steps_only(name, flags, tmp_path):
         assert set(logged(tmp_path, "value/real")) == {1.75}
 
 
-@pytest.mark.parametrize("name", ["ddpg_per"])
+@pytest.mark.parametrize("name", ["ddpg_per", "ensemble_ddpg", "sac_per"])
 def test_random_steps_make_one_step_rows(name, tmp_path):
     flags = "--n-step 2 --gamma 0.5 --learning-starts 4 --total-timesteps 9"
     train(name, tmp_path, f"{short(name)} {toy(name, 'Count-v0')} {flags}")
