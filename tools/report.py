@@ -158,7 +158,8 @@ def method(runs: list[Run]) -> str:
     for group in grouped(runs).values():
         command = re.sub(r" --seed \d+", "", group[0]["command"])
         lines.append(f"{command} --seed S  # S: {' '.join(str(run['seed']) for run in group)}")
-    commits, cpus = (", ".join(sorted({run[key] for run in runs})) for key in ("commit", "cpu"))
+    commits = ", ".join(sorted({run["commit"] for run in runs}))
+    cpus = "; or ".join(sorted({run["cpu"] for run in runs}))  # each has commas of its own
     return "\n".join([f"<details><summary>Commit {commits}; CPU {cpus}</summary>\n\n```", *lines, "```\n</details>"])
 
 
