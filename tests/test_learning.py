@@ -174,7 +174,8 @@ def test_learning_from_an_image_that_stays_bytes(name, tmp_path):
 
 
 def test_sac_joins_an_image_and_a_vector(tmp_path):
-    flags = "--env-id toy_envs:TwoCues-v0 --hidden 64 --batch-size 64 --learning-starts 300 --eval-every 500"
+    """No action affects a later reward. Bootstrapping would only add noise, which holds these small layers near 8."""
+    flags = "--env-id toy_envs:TwoCues-v0 --gamma 0 --hidden 64 --batch-size 64 --learning-starts 300 --eval-every 500"
     assert train("sac_per", tmp_path, f"{flags} --total-timesteps 1e4 --stop-at-return 9")["eval_return"] >= 9
 
 
