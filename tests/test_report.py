@@ -54,6 +54,9 @@ def test_a_variant_is_compared_with_uniform_under_its_own_loss(tmp_path, capsys)
         "lap-huber uniform-huber 1.00 (-1.31 to 3.31) no detectable difference 10.5 (8.19 to 12.8) better",
         "rank-mse uniform-mse 10.0 (7.69 to 12.3) better -5.00 (-7.31 to -2.69) worse",
     ]
+    rows = report.against_uniform(report.read_runs([tmp_path]), against="uniform-mse")
+    assert [row[1] for row in rows] == ["lap-alone", "lap-huber", "rank-mse", "uniform-huber"]
+    assert " ".join(rows[-1][2:]) == "uniform-mse 20.0 (17.7 to 22.3) better 10.0 (7.69 to 12.3) better"
     report.main(report.Args((tmp_path,), figure=tmp_path / "curves.png"))
     assert "| rank-mse | uniform-mse |" in capsys.readouterr().out
 

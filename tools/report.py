@@ -189,11 +189,14 @@ def crossings_table(runs: list[Run], threshold: float | None = None) -> str:
     return table("Task|Script|Variant|First crossing of|Seeds|Median steps|Most|Median seconds|Most", rows)
 
 
-def against_uniform(runs: list[Run]) -> list[list[str]]:
-    """A row for each variant that has a uniform counterpart, where both have several seeds."""
+def against_uniform(runs: list[Run], against: str | None = None) -> list[list[str]]:
+    """A row for each variant that has a uniform counterpart, where both have several seeds.
+
+    `against` names one variant to compare all the others with, in place of their counterparts.
+    """
     groups, rows = grouped(runs), []
     for (env_id, script, variant), group in groups.items():
-        baseline = re.sub(r"^\w+", "uniform", variant)
+        baseline = against or re.sub(r"^\w+", "uniform", variant)
         others = groups.get((env_id, script, baseline), [])
         if baseline == variant or min(len(group), len(others)) < 2:
             continue
@@ -206,9 +209,9 @@ def against_uniform(runs: list[Run]) -> list[list[str]]:
     return rows
 
 
-def differences_table(runs: list[Run]) -> str:
+def differences_table(runs: list[Run], against: str | None = None) -> str:
     header = "Task|Variant|Against|Gain in the score (95%)|Verdict|Gain in the curve's mean (95%)|Verdict"
-    return table(header, against_uniform(runs))
+    return table(header, against_uniform(runs, against))
 
 
 def speed_method(speed: dict[str, Any]) -> str:
@@ -281,7 +284,8 @@ def draw(runs: list[Run], path: Path) -> None:
     """A row of panels for each task. Thin lines are seeds, and a thick one their mean, as far as all of them go."""
     groups = grouped(runs)
     tasks, kinds = sorted({key[0] for key in groups}), sorted({key[1:] for key in groups})
-    figure = new_figure(10, 3.4 * len(tasks))
+    crowded = len(kinds) > 1  # a legend inside the panel would hide curves
+    figure = new_figure(12 if crowded else 10, 3.4 * len(tasks))
     panels = figure.subplots(len(tasks), 2, squeeze=False, sharey="row")
     for (env_id, script, variant), group in groups.items():
         curves = [np.array(run["curve"]) / [1000, 60, 1] for run in group]
@@ -293,9 +297,12 @@ def draw(runs: list[Run], path: Path) -> None:
             panel.plot(mean[:, x], mean[:, 2], ".-", color=colour, linewidth=2, label=label)
             panel.set(title=env_id, xlabel=("thousands of steps", "minutes of training")[x])
             panel.grid(True, alpha=0.3)
-    for panel in panels[:, 0]:
-        panel.set_ylabel("evaluation return")
-        panel.legend(fontsize="small")
+    for left, right in panels:
+        left.set_ylabel("evaluation return")
+        if crowded:
+            right.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
+        else:
+            left.legend(fontsize="small")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
 
@@ -322,6 +329,7 @@ BLOCKS: dict[str, Callable[..., str]] = {
     "crossings-950": lambda runs: crossings_table(runs, 950),
     "crossings-4000": lambda runs: crossings_table(runs, 4000),
     "differences": differences_table,
+    "differences-mse": lambda runs: differences_table(runs, "uniform-mse"),
     "time-to-walk": time_to_walk_table,
     "ratios": ratios_table,
     "scaling": scaling_table,
