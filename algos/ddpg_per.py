@@ -121,6 +121,7 @@ class Args:
     tau: float = 0.02  # how far the targets move towards the networks at each actor update
     batch_size: int = 256  # rows in each update
     learning_starts: Count = 3_000  # steps of random actions before the first update
+    pretrain_updates: Count = field(default=0, kw_only=True)  # extra updates on those steps, before the actor acts
     train_every: Count = 4  # steps between rounds of updates
     updates_per_train: int = 1  # updates in each round
 
@@ -148,7 +149,7 @@ class Args:
             "total_timesteps eval_every eval_episodes checkpoint_every threads hidden n_step": (1, 1e15),
             "batch_size train_every updates_per_train num_critics policy_delay": (1, 1e15),
             "buffer_size anneal_steps resort_every": (1, 1e15),
-            "seed learning_starts weight_decay max_grad_norm priority_eps": (0, 1e15),
+            "seed learning_starts pretrain_updates weight_decay max_grad_norm priority_eps": (0, 1e15),
             "target_noise target_noise_clip noise_sigma saturation_penalty": (0, 1e15),
             "actor_lr critic_lr min_priority": (1e-15, 1e15),
             "gamma tau final_lr_scale noise_theta alpha beta": (0, 1),
@@ -445,7 +446,8 @@ def train(args: Args) -> dict[str, Any]:
                 beta = min(1.0, args.beta + (1 - args.beta) * run.steps / args.anneal_steps)
                 for adam, lr in ((actor_adam, args.actor_lr), (critic_adam, args.critic_lr)):
                     adam.param_groups[0]["lr"] = lr * annealed(args.final_lr_scale, run.steps, args.anneal_steps)
-                for update in range(args.updates_per_train):
+                extra = 0 if critic_adam.state else args.pretrain_updates  # Adam has no state until its first step
+                for update in range(args.updates_per_train + extra):
                     batch = replay.sample(args.batch_size, beta)
                     arrays = batch.data | {name: normalizer(batch.data[name]) for name in ("obs", "next_obs")}
                     arrays["weights"] = batch.weights

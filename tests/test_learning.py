@@ -148,6 +148,14 @@ def test_the_actor_is_delayed(name, tmp_path):
     assert [checkpoint(tmp_path)[adam]["state"][0]["step"] for adam in ("critic_adam", "actor_adam")] == [100, 25]
 
 
+def test_pretraining_draws_random_steps_only_and_is_not_repeated_on_resuming(tmp_path):
+    flags = "--learning-starts 100 --total-timesteps 101 --train-every 2 --pretrain-updates 39"
+    train("ddpg_per", tmp_path, f"{short('ddpg_per')} {flags}")
+    assert checkpoint(tmp_path)["replay"]["counts"][:100].sum() == (39 + 1) * 16
+    train("ddpg_per", tmp_path, "--resume --total-timesteps 300")
+    assert [checkpoint(tmp_path)[adam]["state"][0]["step"] for adam in ("critic_adam", "actor_adam")] == [140, 70]
+
+
 @pytest.mark.parametrize("name", REPLAYING)
 def test_beta_rises_to_1(name, tmp_path, monkeypatch):
     betas, sample = [], script(name).Replay.sample
