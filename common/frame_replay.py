@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .replay import Batch, Replay
+from .replay import Batch as Batch
+from .replay import Replay
 
 STACKED = ("obs", "next_obs")
 
@@ -49,13 +50,6 @@ class FrameReplay(Replay):
         for slot in np.ravel(released).tolist():
             self._release(slot)
 
-    def sample(self, batch_size: int, beta: float | None = None) -> Batch:
-        batch = super().sample(batch_size, beta)
-        for name in STACKED:
-            frames = self._frames.take(batch.data[name], axis=0)
-            batch.data[name] = frames.reshape(batch_size, -1, *frames.shape[3:])
-        return batch
-
     def frames_held(self) -> int:
         return len(self._uses) - len(self._free)
 
@@ -71,6 +65,13 @@ class FrameReplay(Replay):
         self._make_room(frames)
         self._uses, self._free = uses.tolist(), np.flatnonzero(uses == 0).tolist()
         self._by_hash = {hash(self._frames[slot].tobytes()): slot for slot in np.flatnonzero(uses).tolist()}
+
+    def _take(self, slots: np.ndarray) -> dict[str, np.ndarray]:
+        data = super()._take(slots)
+        for name in data.keys() & STACKED:
+            channels, *sides = self._frames.shape[1:]
+            data[name] = self._frames.take(data[name], axis=0).reshape(*slots.shape, self.stack * channels, *sides)
+        return data
 
     def _split(self, name: str, arrays: Mapping[str, ArrayLike]) -> np.ndarray:
         """From (rows, stack * c, ...) to (rows, stack, c, ...)."""

@@ -31,6 +31,7 @@ class NStepWindow:
     so the target is always `reward + discount * value(next_obs)`.
 
     An observation is an array, or a dict of arrays, whose parts come out as `obs.KEY` and `next_obs.KEY`.
+    If the steps come with `next_mask`, the legal actions at their `next_obs`, so do the transitions.
     """
 
     def __init__(self, n: int, gamma: float) -> None:
@@ -41,14 +42,22 @@ class NStepWindow:
         self._complete: list[tuple] = []
 
     def push(
-        self, obs: Obs, action: ArrayLike, reward: float, next_obs: Obs, terminated: bool, truncated: bool
+        self,
+        obs: Obs,
+        action: ArrayLike,
+        reward: float,
+        next_obs: Obs,
+        terminated: bool,
+        truncated: bool,
+        next_mask: ArrayLike | None = None,
     ) -> None:
         """Copy in a step. It completes the transition that began n steps ago, or at an episode's end all of them."""
         self._open.append((_copy(obs), np.array(action), float(reward)))
         while len(self._open) >= (1 if terminated or truncated else self.n):
             total = sum(self.gamma**k * step[2] for k, step in enumerate(self._open))
             discount = 0.0 if terminated else self.gamma ** len(self._open)
-            self._complete.append((*self._open.popleft()[:2], total, discount, _copy(next_obs)))
+            mask = None if next_mask is None else np.array(next_mask)
+            self._complete.append((*self._open.popleft()[:2], total, discount, _copy(next_obs), mask))
 
     def ready(self) -> int:
         """How many transitions `take` would return."""
@@ -58,11 +67,13 @@ class NStepWindow:
         """Hand over the complete transitions, for `replay.add(**window.take())`. Many cost little more than one."""
         if not self._complete:
             raise ValueError("no transition is complete; check `ready` first")
-        (obs, action, reward, discount, next_obs), self._complete = zip(*self._complete, strict=True), []
+        obs, action, reward, discount, next_obs, masks = zip(*self._complete, strict=True)
+        self._complete = []
         return {
             **_stack("obs", obs),
             "action": np.array(action),
             "reward": np.array(reward, np.float32),
             "discount": np.array(discount, np.float32),
             **_stack("next_obs", next_obs),
+            **({} if masks[0] is None else _stack("next_mask", masks)),
         }

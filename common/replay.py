@@ -1,28 +1,38 @@
-"""A ring of rows, and four ways to draw from it.
+"""A ring of rows, and ways to draw from it.
 
     sampler        row i is drawn in proportion to       importance weight
     uniform        1                                     1
     proportional   (|error| + priority_eps)^alpha        (N P(i))^-beta, scaled to at most 1
     rank           rank(|error|)^-alpha                  the same
     lap            max(|error|, min_priority)^alpha      1
+    a function     sampler(error), from the signed error  as for proportional; beta is 0 unless given
 
 Proportional and rank: Schaul et al. 2016, arXiv:1511.05952. LAP: Fujimoto et al. 2020, arXiv:2007.06049.
 """
 
 import math
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .aging_tree import AgingTree
+from .memory import memory_limit
 from .rank_heap import RankHeap
 from .sum_tree import SumTree
 
 DEFAULT_ALPHA = {"uniform": 0.0, "proportional": 0.6, "rank": 0.7, "lap": 0.4}
 DEFAULT_BETA = {"uniform": 0.0, "proportional": 0.4, "rank": 0.5, "lap": 0.0}
 TINY = 1e-150  # the least mass of a filled slot, so that a replay of zero errors can still be sampled
+
+Rule = Callable[[np.ndarray], ArrayLike]  # from signed errors to masses, both of shape (rows,)
+RULES: dict[str, Callable[[np.ndarray, "Replay"], np.ndarray]] = {  # the built-in ones, which read the settings
+    "uniform": lambda errors, replay: np.ones(len(errors)),
+    "proportional": lambda errors, replay: (np.abs(errors) + replay.priority_eps) ** replay.alpha,
+    "lap": lambda errors, replay: np.maximum(np.abs(errors), replay.min_priority) ** replay.alpha,
+}
+UNWEIGHTED = ("uniform", "lap")
 
 
 class Batch(NamedTuple):
@@ -36,7 +46,10 @@ class Replay:
 
     A row's id is its number in order of arrival, from 0, and it lives in slot `id % capacity`.
 
-    alpha: how strongly to prioritize, 0 being not at all. The default is the sampler's paper's.
+    sampler: "rank", a name in RULES, or a rule of your own, which may be called with any number of errors.
+    alpha: how strongly to prioritize, 0 being not at all. The default is the paper's. Your own rule gets none.
+    half_life: multiply each mass by max(0.5^(age / half_life), 0.1), where age is the rows added since.
+        The importance weights do not undo this. Rank replay has no masses, and refuses it.
     resort_every: calls of `update` between sorts of the rank heap. The default is one call per 1,000 rows.
     weight_norm: divide the weights by the largest in the "batch", or in the whole "replay".
     row_bytes: the size of a row, if known. A replay larger than memory is then refused here
@@ -46,7 +59,7 @@ class Replay:
     def __init__(
         self,
         capacity: int,
-        sampler: str = "proportional",
+        sampler: str | Rule = "proportional",
         alpha: float | None = None,
         seed: int | None = None,
         *,
@@ -55,12 +68,18 @@ class Replay:
         resort_every: int | None = None,
         weight_norm: str = "batch",
         row_bytes: int = 0,
+        half_life: float | None = None,
     ) -> None:
-        if sampler not in DEFAULT_ALPHA:
-            raise ValueError(f"sampler must be one of {list(DEFAULT_ALPHA)}, not {sampler!r}")
+        if not callable(sampler) and sampler not in (*RULES, "rank"):
+            raise ValueError(f"sampler must be one of {[*RULES, 'rank']} or a function, not {sampler!r}")
+        if half_life is not None and not 0 < half_life <= 1e15:
+            raise ValueError(f"half_life must be above 0 and at most 1e15, not {half_life}")
+        if half_life and sampler == "rank":
+            raise ValueError("rank replay takes no half_life")
         if weight_norm not in ("batch", "replay"):
             raise ValueError(f"weight_norm must be 'batch' or 'replay', not {weight_norm!r}")
-        alpha = DEFAULT_ALPHA[sampler] if alpha is None else alpha
+        self._name = "custom" if callable(sampler) else sampler
+        alpha = DEFAULT_ALPHA.get(self._name, 1.0) if alpha is None or callable(sampler) else alpha
         for name, value in {"alpha": alpha, "priority_eps": priority_eps, "min_priority": min_priority}.items():
             if not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be finite and not negative, not {value}")
@@ -70,6 +89,8 @@ class Replay:
         self.capacity, self.sampler, self.alpha = int(capacity), sampler, alpha
         self.priority_eps, self.min_priority = priority_eps, min_priority
         self.resort_every, self.weight_norm = resort_every, weight_norm
+        self.half_life = half_life
+        self._even = sampler == "uniform" and not half_life  # then there is nothing to keep of the errors
         self._check_memory(row_bytes)
 
         self.added = 0  # rows ever added, and so the next id
@@ -80,8 +101,8 @@ class Replay:
         if sampler == "rank":
             self._heap = RankHeap(self.capacity)
             self._rank_ends = np.cumsum(np.arange(1.0, self.capacity + 1) ** -alpha)
-        elif sampler != "uniform":
-            self._tree = SumTree(self.capacity)
+        elif not self._even:
+            self._tree = self._new_tree()
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
@@ -106,6 +127,7 @@ class Replay:
             self._data[name][where] = array[kept]
         self._counts[where] = 0
         self.added += count
+        self._age()
         self._set(slots, priorities)
         if self.sampler == "rank":
             self._sort_if_due()
@@ -115,7 +137,7 @@ class Replay:
 
         Beta 1 undoes the bias of prioritizing and 0 leaves it. The default is the paper's first value.
         """
-        size, beta = len(self), DEFAULT_BETA[self.sampler] if beta is None else beta
+        size, beta = len(self), DEFAULT_BETA.get(self._name, 0.0) if beta is None else beta
         if size == 0:
             raise ValueError("cannot sample from an empty replay")
         if batch_size < 1 or not 0 <= beta <= 1:
@@ -124,7 +146,7 @@ class Replay:
 
         # (N P(i))^-beta over its largest value is (least mass / mass(i))^beta: N and the total cancel.
         weights = np.ones(batch_size)
-        if self.sampler == "uniform":
+        if self._even:
             slots = np.minimum((fractions * size).astype(np.int64), size - 1)
         elif self.sampler == "rank":
             ranks = 1 + self._rank_ends[: size - 1].searchsorted(fractions * self._rank_ends[size - 1], side="right")
@@ -132,7 +154,7 @@ class Replay:
             weights = (ranks / (ranks.max() if self.weight_norm == "batch" else size)) ** (self.alpha * beta)
         else:
             slots = self._tree.find(fractions, size)
-            if self.sampler == "proportional":
+            if self._name not in UNWEIGHTED:
                 masses = self._tree.masses.take(slots)
                 least = masses.min() if self.weight_norm == "batch" else self._tree.smallest(size)
                 weights = (least / masses) ** beta
@@ -141,8 +163,17 @@ class Replay:
         oldest = self.added - size
         ids = slots + (oldest - oldest % self.capacity)
         ids[ids < oldest] += self.capacity  # the slots that the ring has already come round to again
-        data = {name: array.take(slots, axis=0) for name, array in self._data.items()}
-        return Batch(data, ids, weights.astype(np.float32))
+        return Batch(self._take(slots), ids, weights.astype(np.float32))
+
+    def rows(self, ids: ArrayLike) -> dict[str, np.ndarray]:
+        """Copies of the rows with these ids, as in `Batch.data`. This does not count as drawing them."""
+        ids, oldest = np.asarray(ids), self.added - len(self)
+        if ids.size and ids.dtype.kind not in "iu":
+            raise ValueError(f"ids must be integers, not {ids.dtype}")
+        if (missing := ids[(ids < oldest) | (ids >= self.added)]).size:
+            fate = "overwritten" if 0 <= missing[0] < oldest else "not written"
+            raise ValueError(f"row {missing[0]} is {fate}: the ids held are in range({oldest}, {self.added})")
+        return self._take(ids.astype(np.int64) % self.capacity)
 
     def update(self, ids: ArrayLike, errors: ArrayLike) -> None:
         """Give rows new TD errors. For a repeated id the last wins; a row since overwritten is skipped."""
@@ -162,10 +193,10 @@ class Replay:
             self._sort_if_due()
 
     def priorities(self) -> np.ndarray:
-        """By slot, what each row is drawn in proportion to; for rank, the |error| that it is ranked by."""
+        """By slot, each row's mass, whatever its age; for rank, the |error| that it is ranked by."""
         if self.sampler == "rank":
             return self._heap.priorities[self._heap.positions[: len(self)]]
-        return np.ones(len(self)) if self.sampler == "uniform" else self._tree.masses[: len(self)].copy()
+        return np.ones(len(self)) if self._even else self._tree.masses[: len(self)].copy()
 
     def replay_counts(self) -> np.ndarray:
         """By slot, how many times each row has been drawn."""
@@ -206,26 +237,42 @@ class Replay:
         self._counts[:size] = counts
         if self.sampler == "rank":
             self._heap.arrange(order, priorities[order])
-        elif self.sampler != "uniform":
-            self._tree = SumTree(self.capacity)
+        elif not self._even:
+            self._tree = self._new_tree()
+            self._age()
             for start in range(0, size, 65536):  # in pieces, as `set` needs 16 floats of scratch per slot
                 self._tree.set(order[start : start + 65536], priorities[start : start + 65536])
 
     def _to_priorities(self, errors: ArrayLike, count: int) -> np.ndarray:
-        """The only place where alpha meets an error."""
-        sizes = np.abs(np.asarray(errors, np.float64))
-        if sizes.shape != (count,):
-            raise ValueError(f"expected one error per row, shape ({count},), not {sizes.shape}")
-        if not np.isfinite(sizes).all():
+        """The only place where a rule meets an error."""
+        errors = np.array(errors, np.float64)
+        if errors.shape != (count,):
+            raise ValueError(f"expected one error per row, shape ({count},), not {errors.shape}")
+        if not np.isfinite(errors).all():
             raise ValueError("errors must be finite, but hold NaN or inf")
-        if self.sampler == "proportional":
-            return np.maximum((sizes + self.priority_eps) ** self.alpha, TINY)
-        if self.sampler == "lap":
-            return np.maximum(np.maximum(sizes, self.min_priority) ** self.alpha, TINY)
-        return sizes
+        if self.sampler == "rank" or count == 0:
+            return np.abs(errors)
+        if not callable(self.sampler):
+            return np.maximum(RULES[self.sampler](errors, self), TINY)
+        masses = np.asarray(self.sampler(errors), np.float64)
+        if masses.shape != (count,):
+            raise ValueError(f"the sampler must give one mass per error, shape ({count},), not {masses.shape}")
+        if (bad := masses[~((masses >= 0) & (masses < 1 / TINY))]).size:
+            raise ValueError(f"the sampler must give masses that are finite and not negative, not {bad[0]}")
+        return np.maximum(masses, TINY)
+
+    def _take(self, slots: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: array.take(slots, axis=0) for name, array in self._data.items()}
+
+    def _new_tree(self) -> SumTree:
+        return AgingTree(self.capacity, self.half_life) if self.half_life else SumTree(self.capacity)
+
+    def _age(self) -> None:
+        if self.half_life and isinstance(self._tree, AgingTree):
+            self._tree.advance(self.added)
 
     def _largest(self) -> float:
-        if self.sampler == "uniform":
+        if self._even:
             return 1.0
         if self.added == 0:
             return float(self._to_priorities([1.0], 1)[0])
@@ -234,7 +281,7 @@ class Replay:
     def _set(self, slots: np.ndarray, priorities: np.ndarray) -> None:
         if self.sampler == "rank":
             self._heap.set(slots, priorities)
-        elif self.sampler != "uniform":
+        elif not self._even:
             self._tree.set(slots, priorities)
 
     def _sort_if_due(self) -> None:
@@ -255,6 +302,8 @@ class Replay:
             fits = new.dtype == held.dtype or np.can_cast(new.dtype, held.dtype, "same_kind")
             if new.shape[1:] != held.shape[1:] or not fits:
                 raise ValueError(f"rows of {name} are {held.dtype} {held.shape[1:]}, not {new.dtype} {new.shape[1:]}")
+            if new.dtype != held.dtype and (lost := new[spoiled(new, held.dtype)]).size:
+                raise ValueError(f"rows of {name} are {held.dtype}, which cannot hold {lost[0]}")
         return int(lengths.pop()[0])
 
     def _allocate(self, rows: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -263,12 +312,22 @@ class Replay:
 
     def _check_memory(self, row_bytes: int) -> None:
         """Pages are handed out as they are touched, so too large a replay would otherwise die hours in."""
-        needed = self.capacity * (row_bytes + {"uniform": 4, "rank": 36}.get(self.sampler, 13))
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+        index_bytes = 30 if self.half_life else {"uniform": 4, "rank": 36}.get(self._name, 13)
+        needed, memory = self.capacity * (row_bytes + index_bytes), memory_limit()
         if needed > memory:
-            raise MemoryError(f"the replay needs {needed / 1e9:,.1f} GB, and this machine has {memory / 1e9:,.1f} GB")
+            raise MemoryError(f"the replay needs {needed / 1e9:,.1f} GB, and the limit here is {memory / 1e9:,.1f} GB")
 
     def _settings(self) -> dict[str, Any]:
         """What gives saved priorities their meaning."""
         numbers = {"alpha": self.alpha, "priority_eps": self.priority_eps, "min_priority": self.min_priority}
-        return {"capacity": self.capacity, "sampler": self.sampler} | {k: float(v) for k, v in numbers.items()}
+        numbers |= {"half_life": self.half_life} if self.half_life else {}
+        return {"capacity": self.capacity, "sampler": self._name} | {k: float(v) for k, v in numbers.items()}
+
+
+def spoiled(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Where storing as `dtype` would wrap, cut or overflow. Rounding a float does not count."""
+    with np.errstate(over="ignore"):
+        stored = array.astype(dtype)
+    if dtype.kind in "fc":
+        return np.isfinite(array) & ~np.isfinite(stored)
+    return stored != (array.astype(dtype.kind) if dtype.kind in "SU" else array)

@@ -37,6 +37,10 @@ class SumTree:
         self.masses[slots] = masses
         self._largest = self._track(self._largest, largest, slots, sign=1)
         self._smallest = self._track(self._smallest, smallest, slots, sign=-1)
+        self._place(slots)
+
+    def _place(self, slots: np.ndarray) -> None:
+        """Note that these leaves have changed."""
         self._stale.append(slots.copy())
         if len(self._stale) > 8 or len(slots) > 1024:
             self._refresh()
@@ -79,12 +83,18 @@ class SumTree:
 
     def find(self, fractions: np.ndarray, size: int) -> np.ndarray:
         """Lay the first `size` masses end to end; return the slot at each fraction of that length."""
+        return np.minimum(self._descend(fractions), size - 1)  # rounding can step past the last filled slot
+
+    def _descend(self, fractions: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
+        """The leaf at each fraction. `scales` multiplies all that lies under each node of the top level."""
         self._refresh()
-        top = self.levels[-1]
+        top = self.levels[-1] if scales is None else self.levels[-1] * scales
         ends = top.cumsum()
         rest = fractions * ends[-1]
         nodes = ends[:-1].searchsorted(rest, side="right")
         rest -= ends.take(nodes) - top.take(nodes)
+        if scales is not None:
+            rest /= scales.take(nodes)
         rows = np.arange(len(nodes)) * FANOUT
         for level in reversed(self.levels[:-1]):
             starts = level.reshape(-1, FANOUT).take(nodes, axis=0, mode="clip") @ SUMS_BEFORE  # (batch, 16)
@@ -93,4 +103,4 @@ class SumTree:
             child = BEFORE.take(beyond.argmax(axis=1))
             rest -= starts.take(rows + child)
             nodes = nodes * FANOUT + child
-        return np.minimum(nodes, size - 1)  # rounding can step past the last filled slot
+        return nodes
