@@ -1,10 +1,11 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "gymnasium>=1.4,<2", "imageio", "mujoco>=4.2,<5", "numpy>=2", "tensorboard", "torch>=2.13", "tqdm", "tyro>=1",
+#     "filelock", "gymnasium>=1.2,<2", "imageio", "mujoco>=3.3,<5", "numpy>=2.2", "pydantic>=2", "tensorboard",
+#     "torch>=2.10", "tqdm", "tyro>=1",
 # ]
 # ///
-"""PPO: A2C that reuses each rollout for many updates. For Discrete, MultiDiscrete and Box actions.
+"""PPO: A2C that reuses each rollout for many updates. For discrete and Box actions.
 
     python algos/ppo.py --env-id Walker2d-v4 --total-timesteps 1e6
 
@@ -17,32 +18,40 @@ Collect a rollout with the policy pi_old, then go over it several times in small
     critic  minimises the mean of (V(s_t) - (A_t + V_old(s_t)))^2
 
 PPO: Schulman et al. 2017, arXiv:1707.06347. GAE: Schulman et al. 2016, arXiv:1506.02438.
-Beyond the papers: advantages are standardised over the rollout, observations and rewards are normalised by
-statistics that are brought up to date once a rollout, and the actor and the critic share no layers.
---resume restarts the episodes in flight and drops the unfinished rollout.
+Beyond the papers: advantages are standardised over the rollout, observations and rewards are normalised by running
+statistics, and the actor and the critic share no layers. --resume restarts the episodes and the rollout in flight.
 """
 
+from __future__ import annotations
+
 import copy
+import inspect
 import json
 import math
 import os
 import random
 import re
 import shlex
+import signal
 import sys
+import threading
 import time
+import traceback
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Self, cast
+from typing import Annotated, Any, Self, cast, get_type_hints
 
+import filelock
 import gymnasium as gym
 import numpy as np
+import pydantic
 import torch
 import torch.nn.functional as F
 import tyro
@@ -51,18 +60,6 @@ from torch.optim import Adam
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-SCRIPT, CHECKPOINT_FORMAT = Path(__file__).stem, 1
-
-
-def parsed(metavar: str, parse: Callable[[str], Any]) -> Any:
-    """Has tyro read a flag's value with `parse`."""
-    spec = tyro.constructors.PrimitiveConstructorSpec
-    return spec(1, metavar, lambda words: parse(words[0]), lambda _: True, lambda value: [json.dumps(value)])
-
-
-Count = Annotated[int, parsed("N", lambda text: int(f"{float(text):.15g}"))]  # takes 1e6, but not 1.5
-Json = Annotated[dict[str, Any], parsed("JSON", json.loads)]
-
 
 @dataclass
 class Args:
@@ -70,146 +67,59 @@ class Args:
 
     env_id: str = "CartPole-v1"  # a Gymnasium id, or my_module:MyEnv-v0
     env_kwargs: Json = field(default_factory=dict)  # for gym.make; max_episode_steps is 10000 if the env has none
-    seed: int = 1  # seeds the training run; evaluation has fixed seeds of its own
+    seed: Whole = 1  # seeds the training run; evaluation has fixed seeds of its own
     total_timesteps: Count | None = None  # env steps to train for; None is 200k, or with --resume the run's own
-    run_dir: Path | None = None  # where the run is saved; None is a new folder under ./runs
+    run_dir: Folder | None = None  # where the run is saved; None is a new folder under ./runs
     eval_every: Count = 10_000  # steps between evaluations
-    eval_episodes: int = 10  # noise-free episodes in each evaluation
-    stop_at_return: float | None = None  # stop at the first evaluation that reaches this mean return
-    resume: bool = False  # go on with --run-dir, trusting its settings; only --total-timesteps can be raised
-    checkpoint_every: Count = 500_000  # save at the first episode end after each this many steps
-    device: str = "cpu"  # where the networks run, such as cuda
-    threads: int = 1  # CPU threads for torch
+    eval_episodes: Whole = 10  # noise-free episodes in each evaluation; 0 scores the latest training episodes
+    stop_at_return: Real | None = None  # stop at the first evaluation that reaches this mean return
+    resume: bool = False  # go on with --run-dir, trusting it for every setting that changes what is learned
+    checkpoint_every: Count = 500_000  # save at the first episode end after each this many steps, or five minutes
+    device: Device = "cpu"  # where the networks run, such as cuda
+    threads: Count = 1  # CPU threads for torch
 
-    num_envs: int = 8  # envs stepped together
+    # The rollout
+    num_envs: Count = 8  # envs stepped together
     subprocess_envs: bool = False  # give each env a worker process, which pays when a step is slow
     rollout_steps: Count = 2048  # steps in each rollout, rounded up to a multiple of --num-envs
     normalize_obs: bool = True  # standardise observations by their running mean and variance
     normalize_rewards: bool = True  # divide rewards by the running standard deviation of the discounted return
 
-    hidden: tuple[int, ...] = (64, 64)  # layer sizes of the actor
-    critic_hidden: tuple[int, ...] | None = None  # layer sizes of the critic; None is the same as --hidden
-    gamma: float = 0.99  # discount per step
-    gae_lambda: float = 0.95  # 0 trusts the critic after one step, 1 only at the end of the rollout
-    clip_range: float = 0.2  # how far the probability ratio can move from 1 and still gain
-    entropy_coef: float = 0.0  # weight of the bonus for staying random
-
-    epochs: int = 10  # passes over each rollout
-    batch_size: int = 256  # rows in each update
-    actor_lr: float = 5e-4  # Adam's step size for the actor
-    critic_lr: float = 1e-3  # Adam's step size for the critic
-    max_grad_norm: float = 0.5  # clip each optimizer's gradient to this norm; 0 is off
-    final_lr_scale: float = 0.05  # the step sizes fall linearly to this fraction; 1 keeps them
-    final_clip_scale: float = 1.0  # the clip range falls linearly to this fraction; 1 keeps it
+    # PPO and GAE
+    hidden: Layers = (64, 64)  # layer sizes of the actor
+    critic_hidden: Layers | None = None  # layer sizes of the critic; None is the same as --hidden
+    gamma: Fraction = 0.99  # discount per step
+    gae_lambda: Fraction = 0.95  # 0 trusts the critic after one step, 1 only at the end of the rollout
+    clip_range: Positive = 0.2  # how far the probability ratio can move from 1 and still gain
+    entropy_coef: NonNegative = 0.0  # weight of the bonus for staying random
+    epochs: Count = 10  # passes over each rollout
+    batch_size: Count = 256  # rows in each update
+    actor_lr: Positive = 5e-4  # Adam's step size for the actor
+    critic_lr: Positive = 1e-3  # Adam's step size for the critic
+    max_grad_norm: NonNegative = 0.5  # clip each optimizer's gradient to this norm; 0 is off
+    final_lr_scale: Fraction = 0.05  # the step sizes fall linearly to this fraction; 1 keeps them
+    final_clip_scale: Fraction = 1.0  # the clip range falls linearly to this fraction; 1 keeps it
     anneal_steps: Count | None = None  # both get there at this step; None is the run's first --total-timesteps
 
+    action_masks: bool = True  # if the env gives info["action_mask"], never take an action that it rules out
+    init_from: Folder | None = None  # a run's folder, or its best.pt: begin with what it learned
+
     def __post_init__(self) -> None:
-        ranges = {
-            "total_timesteps eval_every eval_episodes checkpoint_every threads hidden critic_hidden": (1, 1e15),
-            "num_envs rollout_steps epochs batch_size anneal_steps": (1, 1e15),
-            "seed entropy_coef max_grad_norm": (0, 1e15),
-            "actor_lr critic_lr clip_range": (1e-15, 1e15),
-            "gamma gae_lambda final_lr_scale final_clip_scale": (0, 1),
-            "stop_at_return": (-math.inf, math.inf),
-        }
-        for names, (low, high) in ranges.items():
-            for name in names.split():
-                if (value := getattr(self, name)) is not None and not all(low <= x <= high for x in np.ravel(value)):
-                    raise ValueError(f"--{name.replace('_', '-')} {value} must be from {low:g} to {high:g}")
-                if isinstance(value, np.generic):  # as from np.arange: neither JSON nor a safe load takes it
-                    setattr(self, name, value.item())
-        if not self.resume:
-            self.total_timesteps = self.total_timesteps or 200_000
-        self.anneal_steps = self.anneal_steps or self.total_timesteps
-
-
-# ---- The environment
-
-
-def make_env(args: Args) -> gym.Env:
-    warnings.filterwarnings("ignore", ".*is out of date")
-    if ":" in args.env_id and "" not in sys.path:
-        sys.path.append("")  # look for the env's module in the working directory too
-    with refusing(f"--env-id {args.env_id} --env-kwargs {json.dumps(args.env_kwargs)}"):
-        env = gym.make(args.env_id, **args.env_kwargs)
-        if not env.observation_space.is_np_flattenable:
-            raise ValueError(f"observations of {env.observation_space} do not fit in a vector")
-        check_actions(env.action_space)
-    if env.spec is None or env.spec.max_episode_steps is None:
-        env = gym.wrappers.TimeLimit(env, 10_000)
-    return gym.wrappers.TransformReward(env, lambda reward: finite(np.asarray(reward, float).item(), "a reward"))
-
-
-def to_vector(space: gym.Space, obs: Any) -> np.ndarray:
-    """Any observation as a new float32 vector, with discrete parts one-hot."""
-    flat = obs if isinstance(space, gym.spaces.Box) else gym.spaces.flatten(space, obs)
-    return finite(np.array(flat, np.float32).ravel(), "an observation")
-
-
-def check_actions(space: gym.Space) -> None:
-    if not isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.Box):
-        raise ValueError(f"{SCRIPT} needs Discrete, MultiDiscrete or Box actions, not {space}")
-
-
-def to_env_action(space: Any, action: np.ndarray) -> Any:
-    """The policy counts its choices from 0, and sees a bounded Box as running from -1 to 1."""
-    if isinstance(space, gym.spaces.Discrete):
-        return int(space.start) + action.item()
-    action = finite(action, "an action").reshape(space.shape)
-    if isinstance(space, gym.spaces.MultiDiscrete):
-        return (action + space.start).astype(space.dtype)
-    low, high = space.low.astype(float), space.high.astype(float)
-    bounded = (radius := high / 2 - low / 2) < 1e8
-    scale = np.where(bounded, radius, 1)
-    action = np.where(bounded, low + scale, np.minimum(np.maximum(0, low), high)) + scale * action
-    return np.asarray((action if space.dtype.kind == "f" else action.round()).clip(low, high), space.dtype)
-
-
-class PolicyView(gym.Wrapper):
-    """The env in the policy's terms, and without its infos, which a vector env may be unable to stack."""
-
-    def __init__(self, args: Args) -> None:
-        super().__init__(make_env(args))
-        self.seen, self.taken = self.env.observation_space, self.env.action_space
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, [gym.spaces.flatdim(self.seen)])
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
-        return to_vector(self.seen, self.env.reset(seed=seed)[0]), {}
-
-    def step(self, action: np.ndarray) -> tuple:
-        obs, reward, terminated, truncated, _ = self.env.step(to_env_action(self.taken, action))
-        return to_vector(self.seen, obs), reward, terminated, truncated, {}
-
-
-@contextmanager
-def parallel_envs(args: Args) -> Iterator[gym.vector.VectorEnv]:
-    """Envs that never reset themselves, so that `step` always returns the true next observation."""
-    warnings.filterwarnings("ignore", "(?s).*(FloatingPointError|Shutting it down|back to the main)")  # Run reports it
-    vector_env = gym.vector.AsyncVectorEnv if args.subprocess_envs else gym.vector.SyncVectorEnv
-    envs = vector_env([partial(PolicyView, args)] * args.num_envs, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
-    try:
-        yield envs
-    finally:
-        if args.subprocess_envs and sys.exception():  # `close` would wait on the workers and print their tracebacks
-            for worker in cast(Any, envs).processes:
-                worker.terminate()
-            envs.closed = True
-        envs.close()
+        settle(self)
 
 
 # ---- The networks
-
 
 LOG_SQRT_2PI = math.log(2 * math.pi) / 2
 
 
 def mlp(sizes: list[int], last_gain: float) -> nn.Sequential:
     """Tanh layers with orthogonal weights. A small `last_gain` starts a policy off with no preference."""
-    layers = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
-    for layer in layers:
-        nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else math.sqrt(2))
+    *hidden, head = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
+    for layer in (*hidden, head):
+        nn.init.orthogonal_(layer.weight, last_gain if layer is head else math.sqrt(2))
         nn.init.zeros_(layer.bias)
-    return nn.Sequential(*(module for layer in layers[:-1] for module in (layer, nn.Tanh())), layers[-1])
+    return nn.Sequential(*(module for layer in hidden for module in (layer, nn.Tanh())), head)
 
 
 class Actor(nn.Module):
@@ -220,21 +130,22 @@ class Actor(nn.Module):
 
     def __init__(self, env: gym.Env, hidden: tuple[int, ...]) -> None:
         super().__init__()
-        space: Any = env.action_space
-        self.continuous = isinstance(space, gym.spaces.Box)
+        self.continuous = isinstance(env.action_space, gym.spaces.Box)
         if self.continuous:
-            outputs = gym.spaces.flatdim(space)
+            outputs = gym.spaces.flatdim(env.action_space)
             self.log_std = nn.Parameter(torch.full([outputs], -0.5))
         else:  # the logits are (parts, most choices), with those that a part lacks masked out
-            choices = torch.tensor(space.nvec if hasattr(space, "nvec") else space.n).long().reshape(-1, 1)
-            self.mask = nn.Buffer(-1e9 * (torch.arange(int(choices.max())) >= choices))
+            self.mask = nn.Buffer(-1e9 * ~torch.from_numpy(options(env.action_space)))
             outputs = self.mask.numel()
         self.net = mlp([gym.spaces.flatdim(env.observation_space), *hidden, outputs], last_gain=0.01)
 
-    def forward(self, obs: Tensor) -> Tensor:
-        """The Gaussian's mean (..., dimensions), or log-probabilities (..., parts, most choices)."""
+    def forward(self, obs: Tensor, legal: Tensor | None = None) -> Tensor:
+        """The Gaussian's mean (batch, dimensions), or log-probabilities (batch, parts, most choices)."""
         output = self.net(obs)
-        return output if self.continuous else (output.unflatten(-1, self.mask.shape) + self.mask).log_softmax(-1)
+        if self.continuous:
+            return output
+        logits = output.unflatten(-1, self.mask.shape) + self.mask
+        return (logits if legal is None else logits.where(legal, -1e9)).log_softmax(-1)
 
     def log_prob(self, pi: Tensor, action: Tensor) -> Tensor:
         """Summed over the action's dimensions, so that there is one for each sample. `pi` is from `forward`."""
@@ -244,6 +155,360 @@ class Actor(nn.Module):
 
     def mean_entropy(self, pi: Tensor) -> Tensor:
         return (self.log_std + LOG_SQRT_2PI + 0.5).sum() if self.continuous else -(pi.exp() * pi).sum((-2, -1)).mean()
+
+
+@torch.inference_mode()
+def act(actor: Actor, obs: np.ndarray, device: str, rng: np.random.Generator | None, legal: Any = None) -> np.ndarray:
+    """Draw from the policy, or with no `rng` take its likeliest action."""
+    legal = None if legal is None else torch.from_numpy(legal).to(device)
+    pi = actor(torch.from_numpy(obs).to(device), legal).cpu().numpy()
+    if actor.continuous:
+        return pi + actor.log_std.exp().cpu().numpy() * rng.standard_normal(pi.shape, np.float32) if rng else pi
+    return (pi + rng.gumbel(size=pi.shape) if rng else pi).argmax(-1)  # the Gumbel trick: a draw from the softmax
+
+
+# ---- The learning rule
+
+
+def gae(
+    reward: np.ndarray,
+    value: np.ndarray,
+    next_value: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+    gamma: float,
+    gae_lambda: float,
+) -> np.ndarray:
+    """A_t, from arrays of shape (steps, envs). A time limit cuts the sum, but the last state's value still counts."""
+    advantage = reward + gamma * next_value * ~terminated - value
+    carry = gamma * gae_lambda * ~(terminated | truncated)
+    for t in reversed(range(len(reward) - 1)):
+        advantage[t] += carry[t] * advantage[t + 1]
+    return advantage
+
+
+def scaled_rewards(reward: np.ndarray, discounted: np.ndarray, return_stats: Normalizer) -> np.ndarray:
+    """Over the running std of the discounted return. Not shifted, as a shift would reward or punish surviving."""
+    return_stats.observe(discounted.reshape(-1, 1))
+    return (reward / math.sqrt(return_stats.moments[2].item() + 1e-8)).clip(-10, 10)
+
+
+def standardize(x: Tensor) -> Tensor:
+    return (x - x.mean()) / (x.std(correction=0) + 1e-8)
+
+
+def clipped_objective(ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
+    """A ratio that has left the range gains nothing more, but is still pulled back if it went the wrong way."""
+    return torch.min(ratio * advantage, ratio.clamp(1 - clip_range, 1 + clip_range) * advantage).mean()
+
+
+@torch.no_grad()
+def to_samples(rollout: list[tuple], actor: Actor, critic: nn.Module, return_stats: Normalizer, args: Args) -> list:
+    """For each step of each env: observation, legal actions, action, log pi_old, advantage, V_old and V's target."""
+    columns = list(map(np.stack, zip(*rollout, strict=True)))  # each is (steps, envs, ...)
+    obs, legal, action, next_obs = (to_batch(x, args.device) for x in columns[:4])  # each is (rows, ...)
+    reward, terminated, truncated, discounted = columns[4:]
+    if args.normalize_rewards:
+        reward = scaled_rewards(reward, discounted, return_stats)
+    value = critic(obs).view(reward.shape).cpu().numpy()
+    next_value = critic(next_obs).view(reward.shape).cpu().numpy()
+    advantage = gae(reward, value, next_value, terminated, truncated, args.gamma, args.gae_lambda).astype(np.float32)
+    advantages, values = (to_batch(x, args.device) for x in (advantage, value))
+    old_log_prob = actor.log_prob(actor(obs, legal), action)
+    return [obs, legal, action, old_log_prob, standardize(advantages), values, advantages + values]
+
+
+def ppo_losses(actor: Actor, critic: nn.Module, batch: tuple, clip_range: float, entropy_coef: float) -> tuple:
+    obs, legal, action, old_log_prob, advantage, _, returns = batch
+    pi = actor(obs, legal)
+    ratio = (actor.log_prob(pi, action) - old_log_prob).exp()
+    objective = clipped_objective(ratio, advantage, clip_range)
+    if entropy_coef:
+        objective = objective + entropy_coef * actor.mean_entropy(pi)
+    return -objective, F.mse_loss(critic(obs).view(-1), returns)
+
+
+# ---- The loop
+
+
+def train(args: Args, env_fn: EnvFn | None = None, on_eval: OnEval | None = None) -> dict[str, Any]:
+    with Training(args, env_fn, on_eval) as run:
+        args = run.args  # with --resume, the run's own
+        envs = ParallelEnvs(run)
+        inputs = gym.spaces.flatdim(run.env.observation_space)
+        actor = Actor(run.env, args.hidden).to(args.device).eval()
+        critic = mlp([inputs, *(args.critic_hidden or args.hidden), 1], last_gain=1.0).to(args.device).eval()
+        adam = Adam([{"params": actor.parameters()}, {"params": critic.parameters()}], eps=1e-5, fused=True)
+        normalizer = Normalizer(inputs)
+        return_stats = Normalizer(1)
+        run.keep(model=actor, critic=critic, adam=adam, normalizer=normalizer, return_stats=return_stats)
+
+        rollout = []
+        discounted = np.zeros(args.num_envs)  # each env's return so far
+        for step in run.loop():  # between steps it logs, evaluates and saves
+            # Act in every env. The rollout keeps observations as the policy saw them, so the first ratio is 1.
+            latest, legal = envs.latest()  # which begins a new episode where one has ended
+            if args.normalize_obs:
+                normalizer.observe(latest)
+            obs = normalizer(latest)
+            action = act(actor, obs, args.device, run.rng, legal)
+            next_obs, reward, terminated, truncated = envs.step(action)
+            discounted = args.gamma * discounted + reward
+            rollout.append((obs, legal, action, normalizer(next_obs), reward, terminated, truncated, discounted))
+            discounted = discounted * ~(terminated | truncated)
+
+            # Learn from the rollout, several times over.
+            if len(rollout) * args.num_envs >= args.rollout_steps:
+                samples = to_samples(rollout, actor, critic, return_stats, args)
+                rollout.clear()
+                clip_range = args.clip_range * annealed(args.final_clip_scale, step, args.anneal_steps)
+                for group, lr in zip(adam.param_groups, (args.actor_lr, args.critic_lr), strict=True):
+                    group["lr"] = lr * annealed(args.final_lr_scale, step, args.anneal_steps)
+                with train_mode(actor, critic):
+                    for _ in range(args.epochs):
+                        order = run.rng.permutation(len(samples[0]))
+                        for batch in zip(*(x[order].split(args.batch_size) for x in samples), strict=True):
+                            actor_loss, critic_loss = ppo_losses(actor, critic, batch, clip_range, args.entropy_coef)
+                            descend(adam, actor_loss + critic_loss, args.max_grad_norm)
+                run.note({"loss/actor": actor_loss.item(), "loss/critic": critic_loss.item()}, samples)
+    return run.result
+
+
+# ======== The algorithm ends here. Below: small helpers, env adapters, flags, the run folder and bad input. ========
+
+# ---- Particular to this script
+
+
+def derived_defaults(args: Args) -> Iterator[tuple[str, Any]]:
+    """The value of each field that is left as None."""
+    yield "total_timesteps", None if args.resume else 200_000
+    yield "anneal_steps", args.total_timesteps
+
+
+def unrecorded_settings(recorded: dict[str, Any]) -> dict[str, Any]:
+    """What a run had, if its config.json is older than these flags."""
+    return {"action_masks": False}
+
+
+def make_policy(actor: Actor, normalizer: Normalizer, env: gym.Env, device: str) -> Policy:
+    """From the env's observation, and its mask if it has one, to the env's action, without noise."""
+    actor.eval()
+
+    def policy(obs: Any, mask: Any = None) -> Any:
+        legal = None if mask is None or actor.continuous else padded_mask(env.action_space, mask)[None]
+        action = act(actor, normalizer(to_vector(env.observation_space, obs))[None], device, None, legal)
+        return to_env_action(env.action_space, action[0])
+
+    return policy
+
+
+def policy_parts(args: Args, env: gym.Env) -> dict[str, Any]:
+    """The parts of a checkpoint that acting needs, untrained."""
+    return {"model": Actor(env, args.hidden), "normalizer": Normalizer(gym.spaces.flatdim(env.observation_space))}
+
+
+def policy_from(parts: dict[str, Any], env: gym.Env, args: Args, device: str) -> Policy:
+    return make_policy(parts["model"], parts["normalizer"], env, device)
+
+
+def diagnostics(log_ratio: Tensor, value: Tensor, returns: Tensor, clip_range: float) -> dict[str, Tensor]:
+    """How far the updates moved the policy, and how much of the returns' variance the critic foresaw."""
+    return {
+        "loss/approx_kl": (log_ratio.exp() - 1 - log_ratio).mean(),
+        "loss/clip_fraction": ((log_ratio.exp() - 1).abs() > clip_range).float().mean(),
+        "loss/explained_variance": 1 - (returns - value).var(correction=0) / (returns.var(correction=0) + 1e-8),
+    }
+
+
+def readings(run: Training, evaluating: bool) -> dict[str, Any]:
+    """What is logged beside the losses."""
+    if run.batch is None:  # the rollout has been reported already
+        return {}
+    obs, legal, action, old_log_prob, _, value, returns = run.batch
+    run.batch = None
+    actor, args = run.parts["model"], run.args
+    pi = actor(obs, legal)
+    clip_range = args.clip_range * annealed(args.final_clip_scale, run.steps, args.anneal_steps)
+    found = diagnostics(actor.log_prob(pi, action) - old_log_prob, value, returns, clip_range)
+    return found | {"loss/entropy": actor.mean_entropy(pi)}
+
+
+def to_batch(array: np.ndarray, device: str) -> Tensor:
+    """From (steps, envs, ...) to (rows, ...)."""
+    return torch.as_tensor(array, device=device).flatten(0, 1)
+
+
+def check_actions(space: gym.Space) -> None:
+    if not isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary | gym.spaces.Box):
+        raise ValueError(f"{SCRIPT} needs Box, Discrete, MultiDiscrete or MultiBinary actions, not {space}")
+
+
+def to_env_action(space: Any, action: np.ndarray) -> Any:
+    """The policy counts its choices from 0."""
+    if isinstance(space, gym.spaces.Box):
+        return to_box_action(space, action)
+    if isinstance(space, gym.spaces.Discrete):
+        return int(space.start) + action.item()
+    return (action.reshape(space.shape) + getattr(space, "start", 0)).astype(space.dtype)
+
+
+def options(space: gym.Space) -> np.ndarray:
+    """Of shape (parts, most choices): true for each choice that a part of the action has."""
+    sizes = np.zeros(1) if isinstance(space, gym.spaces.Box) else choices(space)
+    return np.arange(sizes.max()) < sizes[:, None]
+
+
+def padded_mask(space: gym.Space, mask: Any) -> np.ndarray:
+    """A mask as the env gives it, laid out as the actor's logits are."""
+    legal = options(space)
+    legal[legal.copy()] = read_mask(space, {"action_mask": mask})
+    return legal
+
+
+class PolicyView(gym.Wrapper):
+    """The env in the policy's terms. Of its infos, which a vector env may be unable to stack, it keeps two."""
+
+    def __init__(self, args: Args, opener: Callable[[], CheckedEnv] | None = None) -> None:
+        self.checked = opener() if opener else make_env(args)
+        super().__init__(self.checked)
+        self.seen, self.taken = self.env.observation_space, self.env.action_space
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, [gym.spaces.flatdim(self.seen)])
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        return to_vector(self.seen, self.env.reset(seed=seed)[0]), self.info()
+
+    def step(self, action: np.ndarray) -> tuple:
+        obs, reward, terminated, truncated, _ = self.env.step(to_env_action(self.taken, action))
+        return to_vector(self.seen, obs), reward, terminated, truncated, self.info()
+
+    def info(self) -> dict[str, Any]:
+        info = {} if self.checked.mask is None else {"legal": padded_mask(self.taken, self.checked.mask)}
+        return info | {"success": self.checked.successes.pop()} if self.checked.successes else info
+
+
+class WorkerView(PolicyView):
+    """The same in a worker process, which leaves signals to the run and has no traceback to show it."""
+
+    def __init__(self, args: Args, env_fn: EnvFn | None, index: int, parent: int) -> None:
+        if os.getpid() != parent:  # the vector env also makes one in the parent, for its spaces
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            seed_globals(args.seed + 1 + index)
+            torch.manual_seed(args.seed + 1 + index)
+            NOTICES.update([CUT_SHORT, USED_MASK, IGNORED_MASK] if index else [])
+        super().__init__(args, partial(make_env, args, env_fn, training=True))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        return self.described(super().reset, seed=seed)
+
+    def step(self, action: np.ndarray) -> tuple:
+        return self.described(super().step, action)
+
+    def described(self, method: Callable, *values: Any, **named: Any) -> tuple:
+        try:
+            return method(*values, **named)
+        except Exception as error:
+            if FROM_ENV in getattr(error, "__notes__", ()):
+                raise Refusal(f"error: the env raised {describe(error)}") from error
+            raise
+
+
+@contextmanager
+def parallel_envs(args: Args, run: Training | None = None) -> Iterator[gym.vector.VectorEnv]:
+    """Envs that never reset themselves, so that `step` always returns the true next observation."""
+    mode = gym.vector.AutoresetMode.DISABLED
+    if not args.subprocess_envs:
+        views = [partial(PolicyView, args, run.another_env if run else None)] * args.num_envs
+        with closing(gym.vector.SyncVectorEnv(views, autoreset_mode=mode)) as envs:
+            yield envs
+        return
+    env_fn = run.env_fn if run else None
+    remote = [partial(WorkerView, args, env_fn, index, os.getpid()) for index in range(args.num_envs)]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*(Traceback|from Worker|Shutting it down|back to the main)")
+        with refusing("--subprocess-envs (a worker must be able to pickle env_fn, and to open an env of its own)"):
+            workers = gym.vector.AsyncVectorEnv(remote, autoreset_mode=mode, daemon=False)  # a daemon has no children
+        try:
+            yield workers
+        finally:
+            with suppress(Exception):
+                workers.close(timeout=None if sys.exception() is None else 1)
+            for worker in workers.processes:
+                worker.kill()
+            workers.closed = True
+
+
+class ParallelEnvs:
+    """The run's envs as arrays with a row for each."""
+
+    def __init__(self, run: Training) -> None:
+        self.run = run
+        with make_env(run.args, run.env_fn) as run.env:  # only for its spaces
+            self.legal = np.array([options(run.env.action_space)] * run.args.num_envs)
+        self.envs = run.closing.enter_context(parallel_envs(run.args, run))
+        run.try_a_second_env()
+        self.obs: Any = None
+        self.done = np.zeros(run.args.num_envs, bool)
+        self.returns = np.zeros(run.args.num_envs)
+
+    def latest(self) -> tuple[np.ndarray, np.ndarray]:
+        """The observations and the legal actions, after resetting the envs whose episode has ended."""
+        if self.obs is None:
+            self.take(*self.envs.reset(seed=int(self.run.rng.integers(2**30))))
+        elif self.done.any():
+            self.take(*self.envs.reset(options={"reset_mask": self.done}))
+        return self.obs, self.legal
+
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
+        obs, reward, terminated, truncated, info = self.envs.step(actions)
+        self.take(obs, info)
+        self.done = terminated | truncated
+        self.returns += reward
+        for i in self.done.nonzero()[0]:
+            success = info["success"][i] if "success" in info and info["_success"][i] else None
+            self.run.end_episode(float(self.returns[i]), success)
+            self.returns[i] = 0
+        return obs, reward, terminated, truncated
+
+    def take(self, obs: np.ndarray, info: dict[str, Any]) -> None:
+        self.obs = obs
+        if "legal" in info:
+            self.legal = np.where(info["_legal"][:, None, None], info["legal"], self.legal)
+
+
+# ---- Gradient steps
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float) -> float:
+    """Take one step down `loss`, working out gradients for this optimizer's parameters alone."""
+    value = finite(loss.item(), "a loss")
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for parameter in parameters:
+        parameter.grad = None
+    loss.backward(inputs=parameters)
+    if max_grad_norm:
+        nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=parameters[0].is_cpu or None)
+    optimizer.step()
+    return value
+
+
+@contextmanager
+def train_mode(*networks: nn.Module) -> Iterator[None]:
+    """Networks rest in eval mode, so dropout and batch statistics apply inside this block only."""
+    for network in networks:
+        network.train()
+    try:
+        yield
+    finally:
+        for network in networks:
+            network.eval()
+
+
+def annealed(final_scale: float, steps: int, anneal_steps: int) -> float:
+    return 1 + (final_scale - 1) * min(1.0, steps / anneal_steps)
+
+
+# ---- Running statistics
 
 
 class Normalizer(nn.Module):
@@ -265,190 +530,346 @@ class Normalizer(nn.Module):
         return ((x - mean) / np.sqrt(variance + 1e-8)).clip(-10, 10).astype(np.float32) if count[0] else x
 
 
-# ---- The algorithm
+# ---- Observations as vectors
 
 
-def gae(
-    reward: np.ndarray,
-    value: np.ndarray,
-    next_value: np.ndarray,
-    terminated: np.ndarray,
-    truncated: np.ndarray,
-    gamma: float,
-    gae_lambda: float,
-) -> np.ndarray:
-    """A_t for a rollout, every array of shape (steps, envs).
+def to_vector(space: gym.Space, obs: Any) -> np.ndarray:
+    """Any observation as a new float32 vector, with discrete parts one-hot."""
+    flat = obs if isinstance(space, gym.spaces.Box) else gym.spaces.flatten(space, obs)
+    return finite(np.array(flat, np.float32).ravel(), "an observation")
 
-    A time limit cuts the sum, as the next step belongs to another episode. But it is not terminal:
-    the task would have gone on, so the value of the last observation still counts.
+
+# ---- Actions in any Box
+
+
+def to_box_action(space: Any, action: np.ndarray) -> np.ndarray:
+    """The policy sees a bounded dimension as running from -1 to 1. One without bounds is shifted, but not scaled."""
+    low = space.low.astype(float)
+    high = space.high.astype(float)
+    bounded = (radius := high / 2 - low / 2) < 1e8
+    scale = np.where(bounded, radius, 1)
+    centre = np.where(bounded, low + scale, np.minimum(np.maximum(0, low), high))
+    action = centre + scale * finite(action, "an action").reshape(space.shape)
+    return np.asarray((action if space.dtype.kind == "f" else action.round()).clip(low, high), space.dtype)
+
+
+# ---- Registered envs
+
+
+def make_registered(args: Args) -> gym.Env:
+    try:
+        return gym.make(args.env_id, **{"disable_env_checker": True} | args.env_kwargs)  # CheckedEnv does that job
+    except gym.error.UnregisteredEnv as error:
+        if re.search("ALE/|NoFrameskip|MinAtar/", args.env_id):
+            raise ValueError("for Atari and MinAtar games, use dqn_per_atari.py") from error
+        raise
+
+
+# ---- Any Gymnasium env
+
+EnvFn = Callable[..., gym.Env]
+TIME_LIMIT = 10_000
+CUT_SHORT = (
+    f"note: the env has no time limit, and an episode was cut at {TIME_LIMIT:,} steps. "
+    """Set another with --env-kwargs '{"max_episode_steps": N}'; -1 is none in training"""
+)
+OLD_GYM = (
+    "That is the old Gym API: reset(*, seed=None, options=None) must return (obs, info), and step "
+    "(obs, reward, terminated, truncated, info). Shimmy's GymV21CompatibilityV0 converts such an env"
+)
+FROM_ENV = "raised by the env"
+
+
+def make_env(args: Args, env_fn: EnvFn | None = None, training: bool = False) -> CheckedEnv:
+    """The user's env, in its own terms. Only in training may it go without a time limit."""
+    if ":" in args.env_id and "" not in sys.path:
+        sys.path.append("")  # look for the env's module in the working directory too
+    with refusing("--env-kwargs"):
+        culprit = f"env_fn {name_of(env_fn)}" if env_fn else f"--env-id {args.env_id}"
+        culprit += f" --env-kwargs {to_json(args.env_kwargs):.200}"
+    kwargs = dict(args.env_kwargs)
+    limit = kwargs.pop("max_episode_steps", None)
+    with refusing(culprit), warnings.catch_warnings(), ExitStack() as unless_usable:
+        warnings.filterwarnings("ignore", ".*is out of date")
+        env = env_fn(**kwargs) if env_fn else make_registered(args)
+        if not isinstance(env, gym.Env):
+            raise ValueError(f"it gave a {type(env).__name__}, and not a single gymnasium.Env")
+        unless_usable.callback(env.close)
+        if env_fn and limit not in (None, -1):
+            env = gym.wrappers.TimeLimit(env, limit)
+        if not env.observation_space.is_np_flattenable:
+            raise ValueError(f"observations of {env.observation_space} do not fit in a vector")
+        check_actions(env.action_space)
+        unless_usable.pop_all()
+    unlimited = has_time_limit(env) or (training and limit == -1)
+    return CheckedEnv(env, math.inf if unlimited else TIME_LIMIT, getattr(args, "action_masks", None))
+
+
+def name_of(env_fn: EnvFn | None) -> str | None:
+    named: Any = getattr(env_fn, "func", env_fn)  # a functools.partial has no name of its own
+    return f"{named.__module__}:{getattr(named, '__qualname__', type(named).__name__)}" if env_fn else None
+
+
+def has_time_limit(env: gym.Env) -> bool:
+    return isinstance(env, gym.wrappers.TimeLimit) or (isinstance(env, gym.Wrapper) and has_time_limit(env.env))
+
+
+class CheckedEnv(gym.Wrapper):
+    """Holds an env to its spaces, and gives plain floats and bools whatever types it returns.
+
+    `use_masks` is None in a script that has no use for info["action_mask"].
     """
-    advantage = reward + gamma * next_value * ~terminated - value
-    carry = gamma * gae_lambda * ~(terminated | truncated)
-    for t in reversed(range(len(reward) - 1)):
-        advantage[t] += carry[t] * advantage[t + 1]
-    return advantage
+
+    def __init__(self, env: gym.Env, limit: float, use_masks: bool | None) -> None:
+        super().__init__(env)
+        self.limit = limit
+        self.use_masks = use_masks
+        self.elapsed = 0
+        self.mask: np.ndarray | None = None  # of the latest observation
+        self.successes: list[float] = []  # of the episodes that ended with info["is_success"]
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        result = self.call(self.env.reset, seed=seed, options=options)
+        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict | None)):
+            raise BadEnv(f"error: the env's reset returned no info. {OLD_GYM}")
+        obs, info = result[0], result[1] or {}
+        check_observation(self.observation_space, obs)
+        self.elapsed = 0
+        self.mask = self.first_mask(info)
+        return obs, info
+
+    def step(self, action: Any) -> tuple:
+        result = self.call(self.env.step, action)
+        if len(result) != 5:
+            raise BadEnv(f"error: the env's step returned {len(result)} values. {OLD_GYM}")
+        obs, reward, terminated, truncated, info = result
+        check_observation(self.observation_space, obs)
+        reward = finite(float(single(reward, "reward")), "a reward")
+        terminated = bool(single(terminated, "terminated"))
+        truncated = bool(single(truncated, "truncated"))
+        info = info or {}
+        self.elapsed += 1
+        if self.elapsed >= self.limit and not (terminated or truncated):
+            notice(CUT_SHORT)
+            truncated = True
+        if self.mask is not None:
+            self.mask = np.ones_like(self.mask) if terminated else read_mask(self.action_space, info)
+        if (terminated or truncated) and "is_success" in info:
+            self.successes.append(float(single(info["is_success"], 'info["is_success"]')))
+        return obs, reward, terminated, truncated, info
+
+    def close(self) -> None:
+        self.call(self.env.close)
+
+    def call(self, method: Callable, *values: Any, **named: Any) -> Any:
+        try:
+            return method(*values, **named)
+        except Exception as error:
+            if re.search(r"expected 5, got 4|reset\(\) got an unexpected keyword", str(error)):
+                raise BadEnv(f"error: the env's {method.__name__} failed with: {error}. {OLD_GYM}") from error
+            error.add_note(FROM_ENV)
+            raise
+
+    def first_mask(self, info: dict[str, Any]) -> np.ndarray | None:
+        if "action_mask" not in info or self.use_masks is False:
+            return None
+        if not self.use_masks or isinstance(self.action_space, gym.spaces.Box):
+            notice(IGNORED_MASK)
+            return None
+        notice(USED_MASK)
+        return read_mask(self.action_space, info)
 
 
-def standardize(x: Tensor) -> Tensor:
-    return (x - x.mean()) / (x.std(correction=0) + 1e-8)
+USED_MASK = 'note: actions that info["action_mask"] rules out are never taken; --no-action-masks ignores it'
+IGNORED_MASK = 'note: info["action_mask"] is ignored; tabular_q.py, dqn_per.py and ppo.py obey it, for discrete actions'
 
 
-def clipped_objective(ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
-    """A ratio that has left the range gains nothing more, but is still pulled back if it went the wrong way."""
-    return torch.min(ratio * advantage, ratio.clamp(1 - clip_range, 1 + clip_range) * advantage).mean()
+def single(value: Any, what: str) -> Any:
+    """The one number in a number, an array or a tensor."""
+    if isinstance(value, float | int | np.generic):
+        return value
+    array = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise BadEnv(f"error: the env's {what} must be one number, not {value!r:.200}")
+    return array.item()
 
 
-def annealed(final_scale: float, steps: int, anneal_steps: int) -> float:
-    return 1 + (final_scale - 1) * min(1.0, steps / anneal_steps)
+def check_observation(space: Any, obs: Any) -> None:
+    """Refuse what would otherwise be misread in silence. A Box's bounds are often wrong, and nothing relies on them."""
+    if isinstance(space, gym.spaces.Box | gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
+        array, shape = np.asarray(obs), tuple(space.shape or ())
+        if array.shape != shape and (array.size != math.prod(shape) or min(array.squeeze().ndim, len(shape)) > 2):
+            raise BadEnv(f"error: the env gave an observation of shape {array.shape}, but its space says {shape}")
+        if isinstance(space, gym.spaces.Discrete):
+            inside = 0 <= array.item() - int(space.start) < space.n
+        elif isinstance(space, gym.spaces.MultiDiscrete):
+            inside = np.all((array.reshape(shape) >= space.start) & (array.reshape(shape) < space.start + space.nvec))
+        elif space.dtype == np.uint8 and array.dtype.kind == "f" and array.max() <= 1 and (array % 1).any():
+            raise BadEnv(f"error: the env gave {array.dtype} observations up to 1, but its space says uint8: {space}")
+        else:
+            inside = True
+        if not inside:
+            raise BadEnv(f"error: the env gave the observation {obs}, which is not in {space}")
+    elif isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
+        for key in keys:
+            try:
+                part = obs[key]
+            except (LookupError, TypeError) as error:
+                raise BadEnv(f"error: the env gave an observation with no part {key!r}, unlike {space}") from error
+            check_observation(space[key], part)
 
 
-def diagnostics(log_ratio: Tensor, value: Tensor, returns: Tensor, clip_range: float) -> dict[str, Tensor]:
-    """How far the updates moved the policy, and how much of the returns' variance the critic foresaw."""
-    return {
-        "loss/approx_kl": (log_ratio.exp() - 1 - log_ratio).mean(),
-        "loss/clip_fraction": ((log_ratio.exp() - 1).abs() > clip_range).float().mean(),
-        "loss/explained_variance": 1 - (returns - value).var(correction=0) / (returns.var(correction=0) + 1e-8),
-    }
+def choices(space: Any) -> np.ndarray:
+    """How many options each part of a discrete action has."""
+    if isinstance(space, gym.spaces.MultiBinary):
+        return np.full(math.prod(space.shape), 2)
+    return np.ravel(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec)
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float) -> float:
-    """Take one step down `loss`, working out gradients for this optimizer's parameters alone."""
-    value = finite(loss.item(), "a loss")
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    for parameter in parameters:
-        parameter.grad = None
-    loss.backward(inputs=parameters)
-    if max_grad_norm:  # as clip_grad_norm_ does, with less overhead
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        if (norm := math.hypot(*map(float, torch._foreach_norm(gradients)))) > max_grad_norm:
-            torch._foreach_mul_(gradients, max_grad_norm / norm)
-    optimizer.step()
-    return value
+def read_mask(space: gym.Space, info: dict[str, Any]) -> np.ndarray:
+    """True for each legal option, with the parts of a MultiDiscrete action end to end."""
+    if "action_mask" not in info:
+        raise BadEnv('error: the env gave info["action_mask"] at its reset, but not at every step')
+    given, sizes = info["action_mask"], choices(space)
+    mask = np.asarray(np.hstack(given) if isinstance(given, tuple) else given) != 0
+    if mask.shape != (sizes.sum(),):
+        raise BadEnv(f'error: info["action_mask"] has shape {mask.shape}, but {space} needs ({sizes.sum()},)')
+    if not np.logical_or.reduceat(mask, sizes.cumsum() - sizes).all():
+        raise BadEnv('error: info["action_mask"] leaves no legal action, in a state that is not terminal')
+    return mask
 
 
-@torch.no_grad()
-def judge(
-    rollout: list[tuple], actor: Actor, critic: nn.Module, normalizer: Normalizer, return_stats: Normalizer, args: Args
-) -> list[Tensor]:
-    """For each step of each env: observation, action, log pi_old, standardised advantage, V_old and V's target."""
-    columns = map(np.stack, zip(*rollout, strict=True))  # each is (steps, num_envs, ...)
-    obs, action, reward, next_obs, terminated, truncated, discounted = columns
-    tensor = partial(torch.as_tensor, device=args.device)
-    old_log_prob = actor.log_prob(actor(tensor(normalizer(obs))), tensor(action))
-    if args.normalize_obs:  # only now: pi_old is the policy that acted, statistics and all
-        normalizer.observe(np.concatenate(obs))
-    if args.normalize_rewards:  # scaled but not shifted, as a shift would reward or punish surviving
-        return_stats.observe(discounted.reshape(-1, 1))
-        reward = (reward / math.sqrt(return_stats.moments[2].item() + 1e-8)).clip(-10, 10)
-    obs, next_obs = normalizer(obs), normalizer(next_obs)
-    value, next_value = (critic(tensor(x)).squeeze(-1).cpu().numpy() for x in (obs, next_obs))
-    advantage = gae(reward, value, next_value, terminated, truncated, args.gamma, args.gae_lambda).astype(np.float32)
-    rows = obs, action, old_log_prob, standardize(tensor(advantage)), value, advantage + value
-    return [tensor(x).flatten(0, 1) for x in rows]
+def has_image(space: Any) -> bool:
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        return any(map(has_image, space.values() if isinstance(space, gym.spaces.Dict) else space))
+    return isinstance(space, gym.spaces.Box) and len(space.shape) >= (2 if space.dtype == np.uint8 else 3)
 
 
-def act(actor: Actor, obs: np.ndarray, device: str, rng: np.random.Generator | None) -> np.ndarray:
-    """Draw from the policy, or with no `rng` take its likeliest action."""
-    with torch.inference_mode():
-        pi = actor(torch.from_numpy(obs).to(device)).cpu().numpy()
-        if actor.continuous:
-            return pi + actor.log_std.exp().cpu().numpy() * rng.standard_normal(pi.shape, np.float32) if rng else pi
-    return (pi + rng.gumbel(size=pi.shape) if rng else pi).argmax(-1)  # the Gumbel trick: a draw from the softmax
+# ---- Flags
 
 
-def make_policy(actor: Actor, normalizer: Normalizer, env: gym.Env, device: str) -> Callable[[Any], Any]:
-    """From the env's observation to the env's action, without noise."""
-    seen, taken = env.observation_space, env.action_space
-    return lambda obs: to_env_action(taken, act(actor, normalizer(to_vector(seen, obs)), device, rng=None))
+def parsed(metavar: str, parse: Callable[[str], Any]) -> Any:
+    """Has tyro read a flag's value with `parse`."""
+    spec = tyro.constructors.PrimitiveConstructorSpec
+    return spec(1, metavar, lambda words: parse(words[0]), lambda _: True, lambda value: [to_json(value)])
 
 
-# ---- Evaluation
+def parse_count(text: str) -> int:
+    """Takes 1e6, but not 1.5."""
+    if not float(text).is_integer():
+        raise ValueError(f"{text} is not a whole number")
+    return int(float(text))
 
 
-def evaluate(policy: Callable[[Any], Any], env: gym.Env, episodes: int) -> list[float]:
-    """The return of each episode, from the same starts every time. Closes the env."""
-    returns = [0.0] * episodes
-    with env:
-        for episode in range(episodes):
-            obs, done = env.reset(seed=1_000_000 + episode)[0], False
-            while not done:
-                obs, reward, terminated, truncated, _ = env.step(policy(obs))
-                returns[episode] += float(reward)
-                done = terminated or truncated
-    return returns
+def to_json(value: Any) -> str:
+    """JSON in which arrays and paths are tagged, for `from_json` to restore."""
+
+    def tagged(x: Any) -> Any:
+        if isinstance(x, np.ndarray):
+            return {"__array__": x.tolist(), "dtype": str(x.dtype)}
+        if isinstance(x, np.generic):
+            return x.item()
+        if isinstance(x, os.PathLike):
+            return {"__path__": os.fspath(x)}
+        raise ValueError(f"a {type(x).__name__} cannot be saved with the run; make the env in a function, as env_fn")
+
+    return json.dumps(value, default=tagged)
 
 
-def load_policy(run_dir: str | Path) -> Callable[[Any], Any]:
-    """A saved run's policy, from the env's observation to the env's action."""
-    args = load_args(Path(run_dir))
-    with make_env(args) as env:
-        actor, normalizer = Actor(env, args.hidden), Normalizer(gym.spaces.flatdim(env.observation_space))
-    load_checkpoint(Path(run_dir), model=actor, normalizer=normalizer)
-    return make_policy(actor, normalizer, env, "cpu")
+def from_json(text: str) -> Any:
+    def untagged(x: dict[str, Any]) -> Any:
+        if "__array__" in x:
+            return np.array(x["__array__"], x["dtype"])
+        return Path(x["__path__"]) if "__path__" in x else x
+
+    return json.loads(text, object_hook=untagged)
 
 
-# ---- Training
+def holdable(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    if (weights := sum(inputs * outputs for inputs, outputs in pairwise(sizes))) > 4e9:
+        raise ValueError(f"{weights:.0e} weights are too many to hold in memory")
+    return sizes
 
 
-def train(args: Args) -> dict[str, Any]:
-    args = resumed(args) if args.resume else args
-    assert args.anneal_steps  # filled in by Args
-    set_up_torch(args)
-    with make_env(args) as env:  # only for its spaces
-        rng, inputs = np.random.default_rng(args.seed), gym.spaces.flatdim(env.observation_space)
-    actor = Actor(env, args.hidden).to(args.device)
-    critic = mlp([inputs, *(args.critic_hidden or args.hidden), 1], last_gain=1.0).to(args.device)
-    adam = Adam([{"params": actor.parameters()}, {"params": critic.parameters()}], eps=1e-5, fused=True)
-    normalizer, return_stats = Normalizer(inputs), Normalizer(1)
-    parts = {"critic": critic, "adam": adam, "normalizer": normalizer, "return_stats": return_stats}
-
-    with parallel_envs(args) as envs, Run(args, rng, model=actor, **parts) as run:
-        latest = envs.reset(seed=int(rng.integers(2**30)))[0]
-        rollout, totals, discounted = [], np.zeros(args.num_envs), np.zeros(args.num_envs)
-        while not run.finished():
-            run.advance(args.num_envs)
-
-            # Act in every env.
-            actions = act(actor, normalizer(latest), args.device, rng)
-            following, paid, ended, cut, _ = envs.step(actions)
-            totals, discounted, done = totals + paid, args.gamma * discounted + paid, ended | cut
-            rollout.append((latest, actions, paid, following, ended, cut, discounted))
-            latest = following
-            if done.any():
-                for total in totals[done]:
-                    run.log({"train/return": total})
-                latest = envs.reset(options={"reset_mask": done})[0]
-                totals, discounted = totals * ~done, discounted * ~done
-
-            # Learn from the rollout, several times over.
-            if len(rollout) * args.num_envs >= args.rollout_steps:
-                rows, rollout = judge(rollout, actor, critic, normalizer, return_stats, args), []
-                obs, action, old, advantage, value, returns = rows
-                clip_range = args.clip_range * annealed(args.final_clip_scale, run.steps, args.anneal_steps)
-                for group, lr in zip(adam.param_groups, (args.actor_lr, args.critic_lr), strict=True):
-                    group["lr"] = lr * annealed(args.final_lr_scale, run.steps, args.anneal_steps)
-                for _ in range(args.epochs):
-                    for picked in torch.from_numpy(rng.permutation(len(obs))).to(args.device).split(args.batch_size):
-                        pi = actor(seen := obs.index_select(0, picked))
-                        ratio = (actor.log_prob(pi, action.index_select(0, picked)) - old.take(picked)).exp()
-                        objective = clipped_objective(ratio, advantage.take(picked), clip_range)
-                        if args.entropy_coef:
-                            objective = objective + args.entropy_coef * actor.mean_entropy(pi)
-                        critic_loss = F.mse_loss(critic(seen).view(-1), returns.take(picked))
-                        descend(adam, critic_loss - objective, args.max_grad_norm)
-                with torch.no_grad():
-                    run.log(diagnostics(actor.log_prob(actor(obs), action) - old, value, returns, clip_range))
-                    entropy = actor.mean_entropy(pi)
-                    run.log({"loss/actor": -objective, "loss/critic": critic_loss, "loss/entropy": entropy})
-
-            if run.due(args.eval_every) or run.finished():
-                run.score(make_policy(actor, normalizer, env, args.device))
-            if run.finished() or (done.any() and run.unsaved(args.checkpoint_every)):
-                run.save()
-    return run.result
+Count = Annotated[int, pydantic.Field(ge=1, le=10**15), parsed("N", parse_count)]
+Whole = Annotated[int, pydantic.Field(ge=0, le=10**15), parsed("N", parse_count)]
+Layers = Annotated[tuple[Count, ...], pydantic.AfterValidator(holdable)]
+Real = Annotated[float, pydantic.Field(ge=-math.inf)]
+Positive = Annotated[float, pydantic.Field(gt=0, le=1e15)]
+NonNegative = Annotated[float, pydantic.Field(ge=0, le=1e15)]
+Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
+Share = Annotated[float, pydantic.Field(gt=0, le=1)]
+Switch = Annotated[bool | None, tyro.conf.DisallowNone]  # --x or --no-x; with neither, it follows other flags
+Device = Annotated[str, pydantic.BeforeValidator(str)]
+Folder = Annotated[Path, pydantic.AfterValidator(Path.expanduser)]
+Json = Annotated[dict[str, Any], parsed("JSON", from_json)]
 
 
-# ---- Bookkeeping: nothing below is part of the algorithm
+class Derived:
+    """Marks a default that follows other fields, so that `dataclasses.replace` works it out again."""
+
+    plain: Any
+
+    def __deepcopy__(self, _: object) -> Any:  # which `dataclasses.asdict` calls
+        return self.plain
+
+    def __repr__(self) -> str:
+        return repr(self.plain)
+
+
+class DerivedInt(Derived, int): ...
+
+
+class DerivedFloat(Derived, float): ...
+
+
+class DerivedStr(Derived, str): ...
+
+
+@cache
+def field_types() -> dict[str, pydantic.TypeAdapter]:
+    hints = get_type_hints(Args, globals(), include_extras=True)
+    config = pydantic.ConfigDict(arbitrary_types_allowed=True)
+    return {name: pydantic.TypeAdapter(hint, config=config) for name, hint in hints.items()}
+
+
+def settle(args: Args) -> None:
+    """Hold each field to its type, and fill in the defaults that follow other fields."""
+    for name, kind in field_types().items():
+        value = getattr(args, name)
+        value = value.item() if isinstance(value, np.generic) else value
+        try:
+            setattr(args, name, None if isinstance(value, Derived) else kind.validate_python(value))
+        except pydantic.ValidationError as error:
+            typed = " ".join(map(str, value)) if isinstance(value, tuple) else value
+            raise ValueError(f"{flag(name)} {typed}: {error.errors()[0]['msg']}") from None
+    for name, value in derived_defaults(args):
+        if getattr(args, name) is None and value is not None:
+            marked = {float: DerivedFloat, str: DerivedStr}.get(type(value), DerivedInt)(value)
+            marked.plain = value.plain if isinstance(value, Derived) else value
+            setattr(args, name, marked)
+
+
+def values_of(args: Args) -> dict[str, Any]:
+    """Each field, with the derived ones as plain values."""
+    values = {each.name: getattr(args, each.name) for each in fields(args)}
+    return {name: value.plain if isinstance(value, Derived) else value for name, value in values.items()}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+# ---- Bad input
+
+
+class Refusal(SystemExit, Exception):
+    """A few lines and no traceback on the command line; an ordinary exception to a caller of `train`."""
+
+
+class BadEnv(Refusal):
+    """The env does not keep to Gymnasium's interface, or to its own spaces."""
 
 
 @contextmanager
@@ -456,8 +877,24 @@ def refusing(culprit: str) -> Iterator[None]:
     """Turn an error in the block into a short message that names the input at fault."""
     try:
         yield
+    except Refusal:
+        raise
     except Exception as error:
-        sys.exit(f"error: {culprit}: {error!s:.500}")
+        raise Refusal(f"error: {culprit}: {describe(error)}") from error
+
+
+def describe(error: BaseException) -> str:
+    """An error's type and text, and the line of the user's code that it came from."""
+    libraries = {"common", "filelock", "gymnasium", "numpy", "torch", *sys.stdlib_module_names}
+    places = [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals is not globals() and frame.f_globals.get("__name__", "").split(".")[0] not in libraries
+    ]
+    if not places:
+        return f"{error!s:.500}" if type(error) is ValueError else f"{type(error).__name__}: {error!s:.500}"
+    file, line = ([place for place in places if "site-packages" not in place[0]] or places)[-1]
+    return f"{type(error).__name__}: {error!s:.500}\n  at {file}, line {line}"
 
 
 def finite(value: Any, what: str) -> Any:
@@ -467,84 +904,274 @@ def finite(value: Any, what: str) -> Any:
     return value
 
 
+NOTICES: set[str] = set()
+
+
+def notice(text: str) -> None:
+    """Say it once in a run."""
+    if text not in NOTICES:
+        NOTICES.add(text)
+        tqdm.write(text, sys.stderr)
+
+
+# ---- Evaluation
+
+Policy = Callable[..., Any]  # from the env's observation to the env's action
+OnEval = Callable[[int, float], Any]  # is given the steps and the score; a true result ends the run
+
+
+def evaluate(policy: Policy, env: gym.Env, episodes: int) -> list[float]:
+    """The return of each episode, from the same starts every time. Closes the env."""
+    takes_mask = "mask" in inspect.signature(policy).parameters
+    returns = [0.0] * episodes
+    with env:
+        for episode in range(episodes):
+            obs, _ = env.reset(seed=1_000_000 + episode)
+            if hasattr(policy, "reset"):
+                policy.reset()
+            terminated = truncated = False
+            while not (terminated or truncated):
+                masked = takes_mask and env.has_wrapper_attr("use_masks")
+                action = policy(obs, env.get_wrapper_attr("mask")) if masked else policy(obs)
+                obs, reward, terminated, truncated, _ = env.step(action)
+                returns[episode] += float(reward)
+    return returns
+
+
+def load_policy(run_dir: str | Path, best: bool = False, env_fn: EnvFn | None = None) -> Policy:
+    """A saved run's last or best policy, from the env's observation to the env's action."""
+    return policy_from(*load_parts(run_dir, best, env_fn), device="cpu")
+
+
+def load_parts(run_dir: str | Path, best: bool, env_fn: EnvFn | None) -> tuple[dict[str, Any], gym.Env, Args]:
+    """The modules that a saved policy is made of, a closed env for its spaces, and the run's settings."""
+    folder = Path(run_dir).expanduser()
+    args = load_args(folder)
+    check_env_fn(folder, env_fn)
+    with borrowed_globals(), make_env(args, env_fn) as env:
+        parts = policy_parts(args, env)
+    restore(folder / ("best.pt" if best else "checkpoint.pt"), parts)
+    return parts, env, args
+
+
+# ---- The run folder, in a script that resumes
+
+SCRIPT = Path(__file__).stem
+SOURCE = Path(__file__).read_bytes()
+CHECKPOINT_FORMAT = 1
+OPTIONAL_PARTS = ("normalizer", "scales")  # a checkpoint may lack them if its run has no use for them
+
+
 def write(path: Path, data: dict[str, Any]) -> None:
     """Write beside `path` and then rename, so that a kill or a full disk leaves the old file whole."""
     try:
         with open(path.with_suffix(".partial"), "wb") as file:
-            torch.save(data, file) if path.suffix == ".pt" else file.write(json.dumps(data, default=str).encode())
+            if path.suffix == ".pt":
+                torch.save(data, file)
+            else:
+                file.write(json.dumps(data, default=str).encode())
             file.flush()
             os.fsync(file.fileno())
         os.replace(file.name, path)
     except (OSError, RuntimeError) as error:
-        path.with_suffix(".partial").unlink(missing_ok=True)
         cause = error.__context__ if isinstance(error, RuntimeError) else None  # torch.save hides what stopped it
         if isinstance(cause, KeyboardInterrupt):
             raise cause from None
-        sys.exit(f"error: cannot write {path}: {cause or error}")
+        raise Refusal(f"error: cannot write {path}: {cause or error}") from error
+    finally:
+        path.with_suffix(".partial").unlink(missing_ok=True)
+
+
+def settings_of(args: Args) -> dict[str, Any]:
+    """The arguments as config.json holds them."""
+    values = {name: str(value) if isinstance(value, Path) else value for name, value in values_of(args).items()}
+    return json.loads(to_json(values))
 
 
 def load_args(run_dir: Path) -> Args:
     with refusing(f"--run-dir {run_dir}: cannot load config.json"):
-        config = json.loads((run_dir / "config.json").read_text())
+        config = from_json((run_dir / "config.json").read_text())
         if config["script"] != SCRIPT:
             raise ValueError(f"it is from {config['script']}, not {SCRIPT}")
-        return Args(**config["args"] | {"run_dir": run_dir})
+        return Args(**unrecorded_settings(config["args"]) | config["args"] | {"run_dir": run_dir})
 
 
-def load_checkpoint(run_dir: Path, **parts: Any) -> dict[str, Any]:
-    with refusing(f"--run-dir {run_dir}: cannot load checkpoint.pt"):
-        if zipfile.ZipFile(run_dir / "checkpoint.pt").testzip():  # torch.load does not look at the checksums
-            raise ValueError("it is damaged")
-        checkpoint = torch.load(run_dir / "checkpoint.pt", "cpu", weights_only=True, mmap=True)
+def check_env_fn(run_dir: Path, env_fn: EnvFn | None) -> None:
+    recorded = json.loads((run_dir / "config.json").read_text()).get("env_fn")
+    if recorded and not env_fn:
+        raise Refusal(
+            f"error: {run_dir} was trained on an env from the function {recorded!r}. Give it again: "
+            "as env_fn in Python, or to a tool as --env-fn module:function"
+        )
+
+
+def restore(file: Path, parts: dict[str, Any]) -> dict[str, Any]:
+    """Load each part's state from a checkpoint, and return the whole of it. No code in the file can run."""
+    with refusing(f"--run-dir {file.parent}: cannot load {file.name}"):
+        with zipfile.ZipFile(file) as archive:
+            if archive.testzip():  # torch.load does not look at the checksums
+                raise ValueError("it is damaged")
+        checkpoint = torch.load(file, "cpu", weights_only=True, mmap=True)
         if (checkpoint["script"], checkpoint["format"]) != (SCRIPT, CHECKPOINT_FORMAT):
             raise ValueError(f"it is from {checkpoint['script']}, in format {checkpoint['format']}")
         for name, part in parts.items():  # an optimizer would keep the mapped file's tensors; a replay copies its own
-            part.load_state_dict(checkpoint[name] if name == "replay" else copy.deepcopy(checkpoint[name]))
+            if name in checkpoint or name not in OPTIONAL_PARTS:
+                part.load_state_dict(checkpoint[name] if name == "replay" else copy.deepcopy(checkpoint[name]))
         return checkpoint
 
 
+def load_checkpoint(run_dir: Path, **parts: Any) -> dict[str, Any]:
+    return restore(run_dir / "checkpoint.pt", parts)
+
+
+FREE_ON_RESUME = {"total_timesteps", "device", "threads", "subprocess_envs", "checkpoint_every", "stop_at_return"}
+FREE_ON_RESUME |= {"eval_every", "eval_episodes", "eval_epsilon"}
+
+
 def resumed(args: Args) -> Args:
-    """The settings of the run that is to go on."""
-    saved = load_args(Path(args.run_dir or sys.exit("error: --resume needs --run-dir")))
-    if args.total_timesteps and args.total_timesteps < (saved.total_timesteps or 0):
-        sys.exit(f"error: --total-timesteps {args.total_timesteps} is below the run's own {saved.total_timesteps}")
-    return replace(saved, resume=True, total_timesteps=args.total_timesteps or saved.total_timesteps)
+    """The settings of the run that is to go on, with those typed flags that do not change what is learned."""
+    if args.run_dir is None:
+        raise Refusal("error: --resume needs --run-dir")
+    saved = load_args(Path(args.run_dir))
+    typed = typed_fields(args) - {"run_dir", "resume"}
+    given, own = settings_of(args), settings_of(saved)
+    for name in sorted(typed - FREE_ON_RESUME):
+        if given[name] != own[name]:
+            notice(f"note: {flag(name)} {given[name]} is ignored; the run goes on with its own, {own[name]}")
+    changes = {
+        name: given[name] for name in typed & FREE_ON_RESUME if name == "stop_at_return" or given[name] is not None
+    }
+    if saved.anneal_steps == saved.total_timesteps:  # a schedule that spans the run shortens with it, but never grows
+        changes["anneal_steps"] = min(own["anneal_steps"], changes.get("total_timesteps", math.inf))
+    return replace(saved, resume=True, **changes)
+
+
+def typed_fields(args: Args) -> set[str]:
+    """Those on this script's command line, and any that differ from their defaults."""
+    words = sys.argv[1:] if __name__ == "__main__" else []
+    named = {re.sub("^--(no[-_])?|=.*", "", word).replace("-", "_") for word in words if word.startswith("--")}
+    given = settings_of(args)
+    usual: dict[str, Any] = {each.name: each.default for each in fields(args)} | {"env_kwargs": {}}
+    differing = {name for name in given if given[name] != json.loads(json.dumps(usual[name], default=str))}
+    return {name for name in given if name in named | differing and not isinstance(getattr(args, name), Derived)}
 
 
 class Run:
-    """The run's folder, step count, log and progress bar. A checkpoint holds `rng` and each part's state_dict."""
+    """The run's folder, step count, log and progress bar. A checkpoint holds each part's state_dict."""
+
+    env_fn: EnvFn | None = None
 
     def __init__(self, args: Args, rng: np.random.Generator, **parts: Any) -> None:
-        name = re.sub(r"[^A-Za-z0-9_-]", "-", f"{SCRIPT}_{args.env_id:.60}_{time.strftime('%Y%m%d-%H%M%S')}")
-        self.folder = Path(args.run_dir or f"runs/{name}_{os.urandom(3).hex()}")
-        self.args, self.rng, self.parts, self.total = args, rng, parts, args.total_timesteps or 0
+        self.rng = rng
+        self.parts = parts
+        self.args = args
+        self.total = args.total_timesteps or 0
         self.result: dict[str, Any] = {"steps": 0, "seconds": 0.0, "eval_return": -math.inf, "curve": []}
-        random.seed(args.seed)  # for envs that draw from the global generators
-        np.random.seed(args.seed % 2**32)
-        with refusing(f"--run-dir {self.folder}"):
-            if not args.resume:
-                if any((self.folder / file).exists() for file in ("config.json", "checkpoint.pt", "result.json")):
-                    raise ValueError("it holds a run already; --resume goes on with it")
-                self.folder.mkdir(parents=True, exist_ok=True)
-            elif (self.folder / "checkpoint.pt").exists() or (self.folder / "result.json").exists():
-                checkpoint = load_checkpoint(self.folder, **parts)
-                self.result, rng.bit_generator.state = checkpoint["result"], checkpoint["rng"]
-        used = [sys.modules[name] for name in ("gymnasium", "mujoco", "numpy", "torch") if name in sys.modules]
-        versions = {library.__name__: library.__version__ for library in used}
-        write(self.folder / "config.json", {"script": SCRIPT, "args": asdict(args), "versions": versions})
-        (self.folder / "result.json").unlink(missing_ok=True)  # a run being extended is no longer finished
-        self.steps = self.before = self.saved_at = self.result["steps"]
-        print(f"{self.folder} has finished already" if self.finished() else f"saving to {self.folder}", flush=True)
-        self.writer = SummaryWriter(str(self.folder), purge_step=self.steps and self.steps + 1)
-        self.bar = tqdm(initial=self.steps, total=self.total, unit="step", disable=None)
+        self.best = -math.inf  # the score of best.pt
+        self.called_off = False
+        task = name_of(self.env_fn) or args.env_id
+        name = re.sub(r"[^A-Za-z0-9_-]", "-", f"{SCRIPT}_{task:.60}_{time.strftime('%Y%m%d-%H%M%S')}")
+        self.folder = Path(args.run_dir or f"runs/{name}_{os.urandom(3).hex()}")
+        seed_globals(args.seed)
+        with ExitStack() as opening, refusing(f"--run-dir {self.folder}"):
+            self.found = set(self.folder.iterdir()) if self.folder.is_dir() else None  # what is not this run's
+            self.folder.mkdir(parents=True, exist_ok=True)
+            try:
+                opening.enter_context(filelock.FileLock(self.folder / "lock", timeout=0))
+            except filelock.Timeout:
+                raise ValueError("another process is writing to it") from None
+            self.take_over()
+            self.write_config()
+            self.steps = self.before = self.saved_at = self.returns_logged_at = self.result["steps"]
+            self.announce()
+            self.open_log(opening)
+            self.bar = opening.enter_context(tqdm(initial=self.steps, total=self.total, unit="step", disable=None))
+            self.opened = opening.pop_all()
         self.started = time.perf_counter() - self.result["seconds"]
 
+    def take_over(self) -> None:
+        """Load the run that the folder holds, or make sure that it holds none."""
+        held = {file for file in ("config.json", "checkpoint.pt", "result.json") if (self.folder / file).exists()}
+        if held and not self.args.resume:
+            raise ValueError("it holds a run already; --resume goes on with it")
+        if held - {"config.json"}:
+            checkpoint = load_checkpoint(self.folder, **self.parts)
+            self.result = checkpoint["result"]
+            self.rng.bit_generator.state = checkpoint["rng"]
+            torch.set_rng_state(checkpoint.get("torch_rng", torch.get_rng_state()))
+            if self.total < self.result["steps"] and self.total != load_args(self.folder).total_timesteps:
+                raise Refusal(f"error: --total-timesteps {self.total} is below the {self.result['steps']} steps done")
+            with suppress(Refusal):  # a missing or damaged one is replaced at the next evaluation
+                self.best = restore(self.folder / "best.pt", {})["eval_return"]
+
+    def write_config(self) -> None:
+        """Write the settings, and a copy of the script: one more if it has changed since the run began."""
+        used = [sys.modules[name] for name in ("gymnasium", "mujoco", "numpy", "torch") if name in sys.modules]
+        versions = {library.__name__: library.__version__ for library in used}
+        config = {
+            "script": SCRIPT,
+            "args": settings_of(self.args),
+            "versions": versions,
+            "env_fn": name_of(self.env_fn),
+        }
+        write(self.folder / "config.json", config)
+        (self.folder / "result.json").unlink(missing_ok=True)  # a run being extended is no longer finished
+        copies = [path for path in self.folder.glob("*.py") if path.name.startswith(f"{SCRIPT}.")]
+        if not any(path.read_bytes() == SOURCE for path in copies):
+            later = f".from-step-{self.result['steps']}" if copies or self.result["steps"] else ""
+            (self.folder / f"{SCRIPT}{later}.py").write_bytes(SOURCE)
+
+    def announce(self) -> None:
+        if self.finished() and self.scored():
+            print(f"{self.folder} has finished already", flush=True)
+        else:
+            print(f"saving to {self.folder}" + f", going on from step {self.steps}" * self.args.resume, flush=True)
+
+    def open_log(self, opening: ExitStack) -> None:
+        """The event file is written by a thread of TensorBoard's, which must not print a traceback if it fails."""
+        usual = threading.excepthook
+        threading.excepthook = lambda hook: None if "tensorboard" in type(hook.thread).__module__ else usual(hook)
+        opening.callback(setattr, threading, "excepthook", usual)
+        self.logging = True
+        with self.sparing_the_run():
+            self.writer = SummaryWriter(str(self.folder), purge_step=self.steps and self.steps + 1)
+        opening.callback(self.to_log, "close")
+
+    @contextmanager
+    def sparing_the_run(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.logging = False
+            notice(f"warning: the TensorBoard log has stopped, and training goes on: {error}")
+
+    def to_log(self, method: str, *values: Any) -> None:
+        if self.logging:
+            with self.sparing_the_run():
+                getattr(self.writer, method)(*values)
+
+    def log(self, scalars: dict[str, Any]) -> None:
+        for tag, value in scalars.items():
+            step = self.steps
+            if tag == "train/return":  # TensorBoard keeps one value a step, so each episode gets a step of its own
+                step = self.returns_logged_at = max(self.returns_logged_at, self.before) + 1
+                self.bar.set_postfix_str(f"return {value:.1f}", refresh=False)
+            self.to_log("add_scalar", tag, value, step)
+
+    def solved(self) -> bool:
+        goal = self.args.stop_at_return
+        return self.called_off or (goal is not None and self.result["eval_return"] >= goal)
+
     def finished(self) -> bool:
-        solved = self.args.stop_at_return is not None and self.result["eval_return"] >= self.args.stop_at_return
-        return solved or self.steps >= self.total
+        return self.solved() or self.steps >= self.total
+
+    def scored(self) -> bool:
+        """Whether the latest evaluation was of this very step."""
+        return bool(self.result["curve"]) and self.result["curve"][-1][0] == self.steps
 
     def advance(self, steps: int) -> None:
-        self.before, self.steps = self.steps, self.steps + steps
+        self.before = self.steps
+        self.steps += steps
         self.bar.update(steps)
 
     def due(self, period: int) -> int:
@@ -555,57 +1182,440 @@ class Run:
         """Whether a multiple of `period` has gone by since the last checkpoint."""
         return self.steps // period > self.saved_at // period
 
-    def log(self, scalars: dict[str, Any]) -> None:
-        for tag, value in scalars.items():
-            self.writer.add_scalar(tag, value, self.steps)
-            if tag == "train/return":
-                self.bar.set_postfix_str(f"return {value:.1f}", refresh=False)
+    def seconds(self) -> float:
+        return time.perf_counter() - self.started
 
-    def score(self, policy: Callable[[Any], Any]) -> None:
-        """Evaluate on an env of its own, with the clock stopped."""
-        seconds = time.perf_counter() - self.started
-        returns = evaluate(policy, make_env(self.args), self.args.eval_episodes)
-        mean, self.started = float(np.mean(returns)), time.perf_counter() - seconds
-        self.result |= {"steps": self.steps, "seconds": seconds, "eval_return": mean, "eval_returns": returns}
-        self.result["curve"].append([self.steps, seconds, mean])
-        self.log({"eval/return": mean, "time/steps_per_second": self.steps / seconds})
+    @contextmanager
+    def clock_stopped(self) -> Iterator[float]:
+        seconds = self.seconds()
+        try:
+            yield seconds
+        finally:
+            self.started = time.perf_counter() - seconds
+
+    def score(self, policy: Policy) -> None:
+        """Evaluate on a fresh env."""
+        with self.clock_stopped() as seconds:
+            with borrowed_globals():
+                env = make_env(self.args, self.env_fn)
+                returns = evaluate(policy, env, self.args.eval_episodes)
+            self.record(self.steps, seconds, returns, env.successes)
+
+    def record(self, steps: int, seconds: float, returns: list[float], successes: Sequence[float] = ()) -> None:
+        """Take the scores of the policy as it was at `steps`."""
+        mean = float(np.mean(returns))
+        self.result |= {"steps": steps, "seconds": seconds, "eval_return": mean, "eval_returns": returns}
+        self.result["curve"].append([steps, seconds, mean])
+        self.result.pop("scored_on", None)
+        kind = "eval" if self.args.eval_episodes else "recent training"
+        line = f"step {steps}  {seconds:.0f} s  "
+        if len(successes):
+            self.result["eval_success"] = float(np.mean(successes))
+            line += f"success {self.result['eval_success']:.0%}  "
+        if self.args.eval_episodes:
+            self.to_log("add_scalar", "eval/return", mean, steps)
+            if len(successes):
+                self.to_log("add_scalar", "eval/success", self.result["eval_success"], steps)
+        else:
+            self.result["scored_on"] = "training episodes"
+        self.to_log("add_scalar", "time/steps_per_second", steps / seconds, steps)
         with tqdm.external_write_mode():
-            print(f"step {self.steps}  {seconds:.0f} s  eval return {mean:.1f}", flush=True)
+            print(f"{line}{kind} return {mean:.1f}", flush=True)
 
-    def save(self) -> None:
-        if not self.finished():
-            self.result |= {"steps": self.steps, "seconds": time.perf_counter() - self.started}
-        saved = {"format": CHECKPOINT_FORMAT, "script": SCRIPT, "result": self.result}
-        for name, part in self.parts.items():  # a safe load takes tensors, but not arrays
+    def states(self, parts: dict[str, Any]) -> dict[str, Any]:
+        saved: dict[str, Any] = {"format": CHECKPOINT_FORMAT, "script": SCRIPT}
+        for name, part in parts.items():  # a safe load takes tensors, but not arrays
             state = part.state_dict()
             saved[name] = {key: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for key, x in state.items()}
-        for tensor in self.parts["model"].state_dict().values():
-            finite(tensor.cpu().numpy(), "a weight")
-        self.writer.flush()
-        write(self.folder / "checkpoint.pt", saved | {"rng": self.rng.bit_generator.state})
+            for tensor in state.values() if isinstance(part, nn.Module) else ():
+                finite(tensor.cpu().numpy(), "a weight")
+        return saved
+
+    def save(self) -> None:
+        if not (self.scored() or self.solved()):
+            self.result |= {"steps": self.steps, "seconds": self.seconds()}
+        saved = self.states(self.parts) | {"result": self.result}
+        saved |= {"rng": self.rng.bit_generator.state, "torch_rng": torch.get_rng_state()}
+        self.to_log("flush")
+        write(self.folder / "checkpoint.pt", saved)
         self.saved_at = self.steps
+
+    def farewell(self) -> str:
+        """What a stopped run prints last."""
+        saved = f"the checkpoint is of step {self.saved_at}" if self.saved_at else "there is no checkpoint"
+        again = shlex.join([sys.executable, __file__, "--run-dir", str(self.folder), "--resume"])
+        if self.env_fn:
+            again = f"train(Args(run_dir={str(self.folder)!r}, resume=True), env_fn=...)"
+        return f"stopped at step {self.steps}; {saved}; go on with\n{again}"
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self.bar.close()
-        self.writer.close()
-        if error is None:
-            write(self.folder / "result.json", self.result)
-        elif isinstance(error, FloatingPointError):
-            sys.exit(f"error: step {self.steps}: {error}")
-        elif isinstance(error, KeyboardInterrupt):
-            again = shlex.join([sys.executable, __file__, "--run-dir", str(self.folder), "--resume"])
-            print(f"stopped at step {self.steps}; go on with\n{again}")
-            sys.exit(130)
+        with self.opened:
+            if error is None:
+                write(self.folder / "result.json", self.result)
+        if isinstance(error, FloatingPointError):
+            raise Refusal(f"error: step {self.steps}: {error}") from error
+        if isinstance(error, KeyboardInterrupt):
+            print(self.farewell(), flush=True)
+            sys.exit(128 + error.signal if isinstance(error, Stopped) else 130)
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal asked the run to end."""
+
+    def __init__(self, number: int) -> None:
+        self.signal = number
+
+
+def seed_globals(seed: int) -> None:
+    """For envs that draw from the global generators."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+@contextmanager
+def borrowed_globals() -> Iterator[None]:
+    """Put the global generators and torch's thread count back as they were."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus), ExitStack() as back:
+        back.callback(random.setstate, random.getstate())
+        back.callback(np.random.set_state, np.random.get_state())
+        back.callback(torch.set_num_threads, torch.get_num_threads())
+        yield
+
+
+# ---- Around the loop, in a script that resumes
+
+SAVE_SECONDS = 300  # the most that a kill can cost
+GRACE_SECONDS = 5  # after a signal, for the episode or the evaluation to end
+SHAPING = ["hidden", "critic_hidden", "head_hidden", "num_heads", "num_critics", "lstm_size", "dueling", "bins"]
+SHAPING += ["layer_norm", "normalize_obs"]  # which a warm start must share with its source
+SECOND_ENV = "If only one can be open at a time, pass --eval-episodes 0, and --num-envs 1 where there is such a flag"
+
+
+class Training(Run):
+    """One call of `train`. It opens the envs, and between steps it logs, evaluates, saves and answers signals.
+
+    The folder is not touched until `keep`, so whatever is refused before that leaves none.
+    """
+
+    def __init__(self, args: Args, env_fn: EnvFn | None = None, on_eval: OnEval | None = None) -> None:
+        NOTICES.clear()
+        args = replace(args)  # checked again, as it may have been changed since it was made
+        if args.resume:
+            args = resumed(args)
+            check_env_fn(cast(Path, args.run_dir), env_fn)
+        self.args: Any = replace(args, **values_of(args))  # with every default filled in
+        self.env_fn = env_fn
+        self.on_eval = on_eval
+        self.rng = np.random.default_rng(args.seed)
+        self.closing = ExitStack()
+        self.envs: list[Any] = []
+        self.env: Any = None  # the first one opened, for its spaces
+        self.notes: dict[str, Any] = {}
+        self.batch: Any = None
+        self.recent: deque[tuple[float, float | None]] = deque(maxlen=10)  # training episodes' returns and successes
+        self.keeping = self.in_step = self.episode_ended = self.impatient = False
+        self.signal = self.tried_at = 0
+        self.deadline = math.inf
+
+    def __enter__(self) -> Self:
+        with ExitStack() as opening:
+            opening.enter_context(borrowed_globals())
+            set_up_torch(self.args)
+            seed_globals(self.args.seed)
+            self.closing = opening.pop_all()
+        return self
+
+    # What the loop calls
+
+    def keep(self, **parts: Any) -> None:
+        """Name what a checkpoint holds, and open the run's folder."""
+        args = self.args
+        self.replay: Any = parts.get("replay") if getattr(args, "save_replay", True) else parts.pop("replay")
+        going_on = args.resume and (args.run_dir / "checkpoint.pt").exists()
+        if args.init_from and not going_on:
+            warm_start(args, parts)
+        if has_image(self.env.observation_space) and not any(
+            isinstance(x, nn.Conv2d) for x in parts["model"].modules()
+        ):
+            notice(
+                f"note: the image in {self.env.observation_space} is flattened. dqn_per_atari.py and, for Box actions, "
+                "sac_per.py use convolutions, on an image of up to three axes"
+            )
+        super().__init__(args, self.rng, **parts)
+        self.keeping = True
+        self.save_by = time.monotonic() + SAVE_SECONDS
+        for name, part in parts.items():
+            if args.init_from and isinstance(part, torch.optim.Optimizer):
+                self.ease_in(part, power=2 if "actor" in name else 1)
+        with suppress(ValueError):  # only the main thread can take signals
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self.closing.callback(signal.signal, number, signal.signal(number, self.take_signal) or signal.SIG_DFL)
+
+    def loop(self) -> Iterator[int]:
+        """The count of steps, as it will be after each round of them."""
+        while not self.finished():
+            self.advance(getattr(self.args, "num_envs", 1))
+            self.in_step = True
+            self.episode_ended = False
+            yield self.steps
+            self.in_step = False
+            self.log_learning()
+            if self.due(self.args.eval_every) and not self.finished():
+                try:
+                    self.test()
+                except Stopped:  # skip this evaluation, and still try for the episode's end
+                    self.deadline = time.monotonic() + GRACE_SECONDS
+            if self.signal and not self.finished() and (self.episode_ended or time.monotonic() > self.deadline):
+                raise Stopped(self.signal)
+            if self.save_due() and not self.finished():
+                self.if_possible(self.save)
+        if not self.scored():
+            self.save()  # before the evaluation, which may fail
+            self.test()
+            self.save()
+        elif self.saved_at != self.steps:
+            self.save()
+
+    def note(self, scalars: dict[str, Any], batch: Any = None) -> None:
+        """What the latest update gave, and the batch that it drew. They are logged now and then."""
+        self.notes |= scalars
+        self.batch = self.batch if batch is None else batch
+
+    # Envs and scores
+
+    def open_env(self) -> CheckedEnv:
+        env = self.closing.enter_context(self.another_env() if self.env else make_env(self.args, self.env_fn, True))
+        self.env = self.env or env
+        return env
+
+    def another_env(self) -> CheckedEnv:
+        try:
+            return make_env(self.args, self.env_fn, training=True)
+        except Refusal as refusal:
+            raise Refusal(f"{refusal}\nThat was a second instance of the env. {SECOND_ENV}") from refusal.__cause__
+
+    def try_a_second_env(self) -> None:
+        """Each evaluation will need one."""
+        if self.args.eval_episodes:
+            with borrowed_globals():
+                self.another_env().close()
+
+    def end_episode(self, episode_return: float, success: float | None) -> None:
+        self.episode_ended = True
+        self.recent.append((episode_return, success))
+        self.log({"train/return": episode_return})
+        if success is not None:
+            self.to_log("add_scalar", "train/success", success, self.returns_logged_at)
+
+    def log_learning(self) -> None:
+        evaluating = bool(self.due(self.args.eval_every)) or self.steps >= self.total
+        if self.notes and (evaluating or self.due(1000)):
+            with torch.no_grad():
+                self.log(self.notes | readings(self, evaluating))
+
+    def test(self) -> None:
+        if self.args.eval_episodes:
+            self.score(Interruptible(policy_from(self.parts, self.env, self.args, self.device()), self.check_deadline))
+        else:
+            self.record(self.steps, self.seconds(), *self.recent_scores())
+        with self.clock_stopped():
+            self.follow_up(self.parts)
+
+    def device(self) -> str:
+        return getattr(self.args, "device", "cpu")
+
+    def recent_scores(self) -> tuple[list[float], list[float]]:
+        """The returns and successes of the latest training episodes; or if none has ended, the returns so far."""
+        unfinished = [float(np.sum(env.episode.rewards)) for env in self.envs] or [0.0]
+        returns = [episode_return for episode_return, _ in self.recent] or unfinished
+        return returns, [success for _, success in self.recent if success is not None]
+
+    def follow_up(self, parts: dict[str, Any]) -> None:
+        """After an evaluation of these parts: keep them if they are the best so far, and tell the caller."""
+        steps, _, score = self.result["curve"][-1]
+        if score >= self.best:
+            self.best = score
+            modules = self.states({name: part for name, part in parts.items() if isinstance(part, nn.Module)})
+            self.if_possible(write, self.folder / "best.pt", modules | {"steps": steps, "eval_return": score})
+        if self.on_eval:
+            with borrowed_globals():
+                self.called_off = bool(self.on_eval(steps, score))
+
+    def ease_in(self, optimizer: torch.optim.Optimizer, power: int) -> None:
+        """After a warm start the step sizes rise from 0, an actor's last. Full ones would undo the policy."""
+        first = getattr(self.args, "learning_starts", 0)
+        span = max(1, min(10_000, (getattr(self.args, "anneal_steps", self.total) - first) / 2))
+
+        def scale(sign: int, *_: object) -> None:
+            for group in optimizer.param_groups:
+                group["lr"] *= min(1.0, max(1, self.steps - first) / span) ** (sign * power)
+
+        optimizer.register_step_pre_hook(partial(scale, 1))
+        optimizer.register_step_post_hook(partial(scale, -1))
+
+    # Saving and stopping
+
+    def save_due(self) -> bool:
+        """Between episodes if it can be, since the env then holds nothing that a resumed run would miss."""
+        left = self.save_by - time.monotonic()
+        wanted = left < SAVE_SECONDS / 5 or self.unsaved(self.args.checkpoint_every)
+        return left < 0 or (wanted and self.episode_ended)
+
+    def save(self) -> None:
+        self.save_by = time.monotonic() + SAVE_SECONDS
+        self.tried_at = self.steps
+        super().save()
+
+    def if_possible(self, save: Callable[..., None], *values: Any) -> None:
+        """Only the last save must succeed: by then a full disk may have been cleared."""
+        try:
+            save(*values)
+        except Refusal as refusal:
+            notice(str(refusal).replace("error", "warning", 1))
+
+    def unsaved(self, period: int) -> bool:
+        """A save that failed is not tried again at every episode's end."""
+        return self.steps // period > max(self.saved_at, self.tried_at) // period
+
+    def take_signal(self, number: int, frame: Any) -> None:
+        if number == signal.SIGINT and self.signal:
+            self.impatient = True
+            raise KeyboardInterrupt
+        if not self.signal:
+            self.signal = number
+            self.deadline = time.monotonic() + GRACE_SECONDS
+            if hasattr(signal, "pthread_kill"):  # come back here, in case the env hangs
+                alarm = threading.Timer(GRACE_SECONDS + 1, signal.pthread_kill, (threading.get_ident(), signal.SIGTERM))
+                self.closing.callback(alarm.cancel)
+                alarm.start()
+        elif any(caller.f_code.co_name in ("call", "step_wait") for caller, _ in traceback.walk_stack(frame)):
+            self.check_deadline()
+
+    def check_deadline(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise Stopped(self.signal)
+
+    def rescue(self, error: BaseException) -> None:
+        """Save what the run has learned. After a NaN in a loss, the last checkpoint is worth more."""
+        from_env = str(error).startswith(("an observation", "a reward"))
+        if self.impatient or (isinstance(error, FloatingPointError) and not from_env):
+            return
+        reached = self.steps
+        self.steps = self.before if self.in_step else reached
+        with suppress(KeyboardInterrupt, FloatingPointError):
+            self.if_possible(self.save)
+        self.steps = reached
+        if not self.finished() and (self.in_step or not self.envs or not all(env.done for env in self.envs)):
+            print("the episodes in flight will restart", flush=True)
+
+    def discard(self) -> None:
+        """Leave the folder as it was found."""
+        with suppress(OSError):
+            for path in set(self.folder.iterdir()) - (self.found or set()):
+                if path.name in ("config.json", "lock", f"{SCRIPT}.py") or "tfevents" in path.name:
+                    path.unlink()
+            if self.found is None:
+                self.folder.rmdir()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            with self.closing:
+                if self.keeping:
+                    self.conclude(kind, error, trace)
+                elif isinstance(error, RuntimeError) and "allocate" in str(error):
+                    raise Refusal(f"error: --hidden: the networks do not fit in memory: {error!s:.300}") from error
+        except Exception as later:
+            self.shorten(later)
+            raise
+        self.shorten(error)
+
+    def conclude(self, kind: object, error: BaseException | None, trace: object) -> None:
+        never_ran = (
+            (self.in_step and not self.before) or not self.steps or (isinstance(error, BadEnv) and not self.notes)
+        )
+        worthless = isinstance(error, Exception) and never_ran and not (self.saved_at or self.result["curve"])
+        worthless = worthless and not self.args.resume
+        if worthless:
+            self.closing.callback(self.discard)
+        elif error:
+            self.rescue(error)
+        elif not self.notes and not self.args.resume:
+            notice(
+                f"warning: no update was made in {self.steps} steps, so nothing was learned; raise --total-timesteps"
+            )
+        if isinstance(error, Exception) and self.saved_at:
+            print(self.farewell(), flush=True)
+        super().__exit__(kind, error, trace)
+        if self.signal and not error:
+            sys.exit(128 + self.signal)
+
+    def shorten(self, error: BaseException | None) -> None:
+        """On the command line, an error from the env needs no traceback. A caller gets it as it is."""
+        if error and __name__ == "__main__" and FROM_ENV in getattr(error, "__notes__", ()):
+            raise Refusal(f"error: the env raised {describe(error)}") from error
+
+
+class Interruptible:
+    """A policy that calls `check` before each action."""
+
+    def __init__(self, policy: Policy, check: Callable[[], None]) -> None:
+        self.__wrapped__ = policy  # so that it has the policy's signature
+        self.check = check
+        self.reset = getattr(policy, "reset", lambda: None)
+
+    def __call__(self, *seen: Any) -> Any:
+        self.check()
+        return self.__wrapped__(*seen)
 
 
 def set_up_torch(args: Args) -> None:
-    with refusing(f"--device {args.device}"):
-        torch.zeros(1, device=args.device).item()
-    torch.set_num_threads(args.threads)
+    device = getattr(args, "device", "cpu")
+    with refusing(f"--device {device}"):
+        torch.zeros(1, device=device).item()
+    torch.set_num_threads(getattr(args, "threads", 1))
     torch.manual_seed(args.seed)
+
+
+def warm_start(args: Any, parts: dict[str, Any]) -> None:
+    """Load the networks and normalisers of another run. Its env is never made, so nothing that it names is run."""
+    file = args.init_from if args.init_from.suffix == ".pt" else args.init_from / "checkpoint.pt"
+    try:
+        source = load_args(file.parent)
+        checkpoint = restore(file, {})
+    except Refusal as refusal:
+        raise Refusal(str(refusal).replace("--run-dir", "--init-from", 1)) from refusal.__cause__
+    with refusing(f"--init-from {args.init_from}"):
+        theirs, ours = values_of(source), values_of(args)
+        if differing := [name for name in SHAPING if theirs.get(name) != ours.get(name)]:
+            shapes = ", ".join(f"{flag(name)} is {theirs[name]} there and {ours[name]} here" for name in differing)
+            raise ValueError(f"the networks differ in shape: {shapes}")
+        for name, part in parts.items():
+            if isinstance(part, nn.Module) and name in checkpoint:
+                for key, tensor in part.state_dict().items():
+                    if (shape := tuple(getattr(checkpoint[name].get(key), "shape", ()))) != tensor.shape:
+                        raise ValueError(f"{name}.{key} has shape {shape} there and {tuple(tensor.shape)} here")
+                part.load_state_dict(checkpoint[name])
+
+
+# ---- Other names
+
+
+def judge(
+    rollout: list[tuple], actor: Actor, critic: nn.Module, normalizer: Normalizer, return_stats: Normalizer, args: Args
+) -> list[Tensor]:
+    """`to_samples` for a rollout of raw observations and no masks. The statistics move only afterwards."""
+    steps = []
+    for obs, action, reward, next_obs, *rest in rollout:
+        legal = np.ones((len(obs), 1, 1), bool)
+        steps.append((normalizer(obs), legal, action, normalizer(next_obs), reward, *rest))
+    seen, _, *samples = to_samples(steps, actor, critic, return_stats, args)
+    if args.normalize_obs:
+        normalizer.observe(np.concatenate([step[0] for step in rollout]))
+    return [seen, *samples]
 
 
 if __name__ == "__main__":

@@ -69,8 +69,9 @@ class FrameReplay(Replay):
     def _take(self, slots: np.ndarray) -> dict[str, np.ndarray]:
         data = super()._take(slots)
         for name in data.keys() & STACKED:
-            channels, *sides = self._frames.shape[1:]
-            data[name] = self._frames.take(data[name], axis=0).reshape(*slots.shape, self.stack * channels, *sides)
+            frames = self._frames.take(data[name], axis=0)
+            channels, *sides = frames.shape[slots.ndim + 1 :]
+            data[name] = frames.reshape(*slots.shape, self.stack * channels, *sides)
         return data
 
     def _split(self, name: str, arrays: Mapping[str, ArrayLike]) -> np.ndarray:

@@ -27,7 +27,7 @@ DEFAULT_BETA = {"uniform": 0.0, "proportional": 0.4, "rank": 0.5, "lap": 0.0}
 TINY = 1e-150  # the least mass of a filled slot, so that a replay of zero errors can still be sampled
 
 Rule = Callable[[np.ndarray], ArrayLike]  # from signed errors to masses, both of shape (rows,)
-RULES: dict[str, Callable[[np.ndarray, "Replay"], np.ndarray]] = {  # the built-in ones, which read the settings
+RULES: dict[str, Callable[[np.ndarray, Any], np.ndarray]] = {  # the built-in ones, which read the settings
     "uniform": lambda errors, replay: np.ones(len(errors)),
     "proportional": lambda errors, replay: (np.abs(errors) + replay.priority_eps) ** replay.alpha,
     "lap": lambda errors, replay: np.maximum(np.abs(errors), replay.min_priority) ** replay.alpha,

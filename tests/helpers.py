@@ -14,11 +14,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("[a-z]*.py"))
+RELEASED = sorted(path.name for path in (ROOT / "tests" / "fixtures" / "format1").iterdir())
 # One process, and so repeatable: all but apex_dqn, which test_apex.py covers where it differs.
 SINGLE = [name for name in SCRIPTS if name != "apex_dqn"]
-REPLAYING = ["bootstrapped_dqn", "ddpg_per", "dqn_per", "dqn_per_atari", "ensemble_ddpg", "sac_per"]
-RESUMING = [*REPLAYING, "ppo"]
-SQUASHING = ["ddpg_per", "ensemble_ddpg", "sac_per"]
+REPLAYING = ["bootstrapped_dqn", "ddpg_her", "ddpg_per", "dqn_per", "dqn_per_atari", "ensemble_ddpg", "sac_per"]
+RESUMING = [*REPLAYING, "ppo", "ppo_lstm"]
+SQUASHING = ["ddpg_her", "ddpg_per", "ensemble_ddpg", "sac_per"]
 WITH_NETWORK = [name for name in SCRIPTS if name not in ("cem", "tabular_q")]
 # Settings under which a few hundred steps include some updates.
 SMALL_REPLAY = "--hidden 16 --batch-size 16 --learning-starts 100 --buffer-size 1000"
@@ -27,11 +28,13 @@ SMALL = {
     "apex_dqn": f"{SMALL_REPLAY} --target-every 50 --num-actors 1 --rollout-steps 10",
     "bootstrapped_dqn": f"{SMALL_REPLAY} --target-every 50 --head-hidden 8 --num-heads 3",
     "cem": "--population 5",
+    "ddpg_her": SMALL_REPLAY,
     "ddpg_per": SMALL_REPLAY,
     "dqn_per": f"{SMALL_REPLAY} --target-every 50",
     "dqn_per_atari": f"{SMALL_REPLAY} --target-every 50",
     "ensemble_ddpg": f"{SMALL_REPLAY} --head-hidden 8 --num-heads 3",
     "ppo": "--hidden 16 --num-envs 2 --rollout-steps 100 --epochs 2",
+    "ppo_lstm": "--hidden 16 --lstm-size 8 --num-envs 2 --rollout-steps 100 --epochs 2",
     "reinforce": "--hidden 16",
     "sac_per": SMALL_REPLAY,
     "tabular_q": "--bins 2",
@@ -45,13 +48,16 @@ def script(name):
 
 def toy_kwargs(name):
     """What makes a toy env fit the script."""
-    return {"actions": "box" if name in SQUASHING else "discrete"} | ({"pixels": True} if "atari" in name else {})
+    own = {"dqn_per_atari": {"pixels": True}, "ddpg_her": {"goal": True}}.get(name, {})
+    return {"actions": "box" if name in SQUASHING else "discrete"} | own
 
 
 def toy(name, env="Cue-v0", **kwargs):
     """Flags for a toy env, with spaces that the script takes unless they are given."""
     kwargs = toy_kwargs(name) | kwargs | ({"pixels": False} if "observations" in kwargs else {})
-    return f"--env-id toy_envs:{env} --env-kwargs {shlex.quote(json.dumps(kwargs))}"
+    return f"--env-id toy_envs:{env} --env-kwargs {shlex.quote(json.dumps(kwargs))}" + " --relabel 0" * (
+        "goal" in kwargs
+    )
 
 
 def short(name):
@@ -60,7 +66,7 @@ def short(name):
 
 def train(name, run_dir, flags):
     """In this process, through the script's own command line. Of a repeated flag the last counts."""
-    return script(name).train(tyro.cli(script(name).Args, args=[*shlex.split(flags), "--run-dir", str(run_dir)]))
+    return script(name).train(args_of(name, run_dir, flags))
 
 
 def python(*words, flags="", **options):
@@ -96,3 +102,16 @@ def replay_rows(run_dir):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def faulty(name, env="Faulty-v0", **kwargs):
+    """As `toy`, for an env of faulty_envs.py."""
+    return toy(name, env, **kwargs).replace("toy_envs", "faulty_envs")
+
+
+def args_of(name, run_dir, flags):
+    return tyro.cli(script(name).Args, args=[*shlex.split(flags), "--run-dir", str(run_dir)])
+
+
+def settings(run_dir):
+    return json.loads((run_dir / "config.json").read_text())["args"]

@@ -22,11 +22,13 @@ SOLVES = {
     "apex_dqn": ["multi"],
     "bootstrapped_dqn": ["offset", "multi"],
     "cem": GRADIENT,
+    "ddpg_her": ["far"],
     "ddpg_per": ["far", "lopsided"],
     "dqn_per": ["offset", "multi"],
     "dqn_per_atari": ["offset", "multi"],
     "ensemble_ddpg": ["far", "lopsided"],
     "ppo": [*GRADIENT, "multi"],
+    "ppo_lstm": ["offset", "far"],
     "reinforce": GRADIENT,
     "sac_per": ["far", "lopsided"],
     "tabular_q": ["offset"],
@@ -96,7 +98,7 @@ def test_how_an_env_handles_its_arrays_makes_no_difference(name, tmp_path):
     assert_same_model(tmp_path / "False", tmp_path / "True")
 
 
-@pytest.mark.parametrize("name", [*SQUASHING, "ppo"])
+@pytest.mark.parametrize("name", ["ddpg_per", "ensemble_ddpg", "ppo", "sac_per"])
 def test_the_normaliser_is_saved_and_frozen(name, tmp_path):
     flags = f"{toy(name, actions='box', observations='distant')} --total-timesteps 3e4 --eval-every 1e3"
     assert train(name, tmp_path, f"{flags} --stop-at-return 10")["eval_return"] == 10
@@ -113,6 +115,8 @@ def with_many_envs(count):
 
 @with_many_envs(4)
 def test_the_replay_holds_true_steps_only(name, flags, tmp_path):
+    if name == "ddpg_her":
+        pytest.skip("its rows span one step; test_hindsight.py reads them")
     flags += " --n-step 2 --gamma 0.5 --learning-starts 0"
     train(name, tmp_path, f"{short(name)} {toy(name, 'Count-v0')} {flags}")
     rows = replay_rows(tmp_path)

@@ -60,14 +60,14 @@ def test_bad_flags_are_named(name, flags, named, refusal):
 @every_script
 def test_every_number_has_a_range(name):
     for field in dataclasses.fields(script(name).Args):
-        if re.search(r"\b(int|float)\b", str(field.type)):
+        if not re.search("bool|Switch|str|Literal|Json|Folder|Device", field.type):
             with pytest.raises(ValueError, match=f"--{field.name.replace('_', '-')} nan"):
                 script(name).Args(**{field.name: float("nan")})
 
 
 @every_script
 def test_an_unusable_space_is_printed(name, refusal):
-    assert "MultiBinary(2)" in refusal(name, toy(name, actions="binary"))
+    assert "Text(1, 3" in refusal(name, toy(name, actions="text"))
     assert "Sequence(Discrete(2)" in refusal(name, toy(name, observations="sequence"))
 
 

@@ -70,9 +70,47 @@ def test_rows_hold_the_last_evaluation_and_split_by_settings(tmp_path, capsys):
     report.main(report.Args((tmp_path,), figure=tmp_path / "curves.png"))
     output = capsys.readouterr()
     assert "| --replay lap | 2,000 | 20.0 | 15.0 (10.0 to 20.0) | 15.0 (10.0 to 20.0) | 10.0; 20.0 |" in output.out
-    assert "| --replay rank | 2,000 | 20.0 | 5.00 | 5.00 | 5.00 |" in output.out
+    assert "| --replay rank | 2,000 | 20.0 | 5.00 | 5.00 | 5.00; seed 2 unfinished |" in output.out
     assert "has not finished" in output.err
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_copy_counts_once_and_absent_seeds_show(tmp_path, capsys):
+    for name, seed in {"a": 1, "copy": 1, "b": 2}.items():
+        write_run(tmp_path / name, seed, [10 * seed])
+    write_run(tmp_path / "c", 1, [5], replay="rank")
+    (tmp_path / "c" / "result.json").write_text(json.dumps({"curve": [[1, 1, 5]], "eval_success": 0.25}))
+    (tmp_path / "never").mkdir()
+    record = {"command": "python algos/toy.py --env-id Toy-v0 --bad --seed 2", "variant": "crashed"}
+    (tmp_path / "never" / "sweep.json").write_text(json.dumps(record))
+    report.main(report.Args((tmp_path,), figure=tmp_path / "curves.png"))
+    table = capsys.readouterr().out
+    assert "| 10.0; 20.0 |  |" in table and "| 5.00; seed 2 missing | 25% |" in table
+    assert "| crashed |  |  |  |  | seed 2 unfinished; seed 1 missing |" in table
+
+
+def test_saving_keeps_the_file_that_it_replaces(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(report, "ROOT", tmp_path)
+    for score in (1, 2):
+        write_run(tmp_path / str(score), 1, [score])
+        report.main(report.Args((tmp_path / str(score),), tmp_path / "curves.png", save="toy"))
+    saved = [json.loads((tmp_path / "results" / name).read_text()) for name in ("toy.old-1.json", "toy.json")]
+    assert [runs[0]["curve"][0][2] for runs in saved] == [1, 2] and capsys.readouterr().out.count("replacing") == 1
+
+
+def test_tasks_are_pooled_on_their_own_scales_against_a_chosen_baseline(tmp_path, capsys):
+    curves = {"base": {"A": [0, 4], "B": [110, 130]}, "mine": {"A": [6, 10], "B": [120, 120]}}
+    for variant, tasks in curves.items():
+        for env_id, curve in tasks.items():
+            for seed in (1, 2):
+                write_run(folder := tmp_path / f"{variant}{env_id}{seed}", seed, curve, env_id=env_id)
+                (folder / "sweep.json").write_text(json.dumps({"variant": variant}))
+    report.main(report.Args((tmp_path,), tmp_path / "x.png", against="base", scale=("A=0,10", "B=100,200")))
+    output = capsys.readouterr().out  # base is 0.2 on both; mine is 0.8 and 0.2, a win and a tie
+    assert "| mine | 0.50 (0.50 to 0.50) | 0.30 (0.30 to 0.30) | 0.75 (0.75 to 0.75) | 40.0 |" in output
+    assert "| A | mine | base |" in output and (tmp_path / "x-pooled.png").exists()
+    with pytest.raises(SystemExit, match="not among the variants"):
+        report.main(report.Args((tmp_path,), against="uniform"))
 
 
 def test_a_seed_that_never_crosses_still_counts(tmp_path):

@@ -13,6 +13,7 @@ import pytest
 import torch
 from helpers import (
     CHILD_ENV,
+    RELEASED,
     REPLAYING,
     RESUMING,
     ROOT,
@@ -23,6 +24,7 @@ from helpers import (
     contents,
     events,
     logged,
+    settings,
     short,
     train,
 )
@@ -54,6 +56,7 @@ def start(name, run_dir, flags):
 def test_kill_and_resume_ends_as_if_left_alone(name, sampler, tmp_path):
     own = "--env-id Hopper-v4 --train-every 2" if name in SQUASHING else "--env-id CartPole-v1 --train-every 1"
     own += " --noise ou" * ("ddpg" in name)
+    own = own.replace("Hopper-v4", "ReachPoint-v0") if name == "ddpg_her" else own
     own = "--env-id toy_envs:Sketch-v0 --train-every 1" if name == "dqn_per_atari" else own
     flags = f"{SMALL[name]} {own} --replay {sampler} --buffer-size 150 --resort-every 7 --min-priority 0.1"
     flags += " --total-timesteps 900 --checkpoint-every 300 --eval-every 200 --eval-episodes 2"
@@ -152,8 +155,10 @@ def test_a_save_cut_short_leaves_the_last_checkpoint_whole(name, trouble, exit_,
     assert checkpoint(tmp_path)["result"]["steps"] == 300 and not (tmp_path / "checkpoint.partial").exists()
 
 
-@pytest.mark.parametrize("name", [*RESUMING, "apex_dqn"])
+@pytest.mark.parametrize("name", sorted({*RESUMING, "apex_dqn"} & set(RELEASED)))
 def test_a_run_saved_in_format_1_still_resumes(name, tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "fixtures" / "format1" / name, tmp_path / name)
     saved = json.loads((folder / "result.json").read_text())
     assert train(name, folder, f"--resume --total-timesteps {saved['steps'] + 100}")["curve"][:-1] == saved["curve"]
+    before, after = settings(ROOT / "tests" / "fixtures" / "format1" / name), settings(folder)
+    assert not any(after[key] for key in after.keys() - before.keys())  # every later addition is off

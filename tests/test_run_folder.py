@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    RELEASED,
     ROOT,
     SCRIPTS,
     SINGLE,
@@ -106,7 +107,7 @@ def test_default_folders_are_new_and_portable(name, tmp_path, monkeypatch):
 @every_script
 @pytest.mark.parametrize("spoiled", ["obs", "reward"])
 def test_a_nan_from_the_env_names_its_step(name, spoiled, tmp_path):
-    step = "500" if name in ("a2c", "ppo") else "25[01]"  # some look at an observation only to act on it
+    step = "500" if name in ("a2c", "ppo", "ppo_lstm") else "25[01]"  # some look at an observation only to act on it
     step = "240" if name == "apex_dqn" else step  # the learner's count, which is a rollout behind the actor's
     with pytest.raises(SystemExit, match=f"step {step}: .* is NaN"):
         train(name, tmp_path, f"{short(name)} {toy(name, nan=spoiled)} --total-timesteps 600")
@@ -134,7 +135,7 @@ def test_a_nan_weight_never_reaches_a_checkpoint(name, tmp_path):
     assert checkpoint(tmp_path)["model"]["bias"].isfinite().all()
 
 
-@every_script
+@pytest.mark.parametrize("name", RELEASED)
 def test_a_run_saved_in_format_1_still_plays(name, tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "fixtures" / "format1" / name, tmp_path / name)
     saved = json.loads((folder / "result.json").read_text())

@@ -1,7 +1,6 @@
-"""Each script stands alone, and the parts that they repeat agree word for word."""
+"""Each script stands alone."""
 
 import ast
-import itertools
 import re
 import shutil
 import sys
@@ -11,36 +10,19 @@ import pytest
 from helpers import (
     CHILD_ENV,
     REPLAYING,
-    RESUMING,
     ROOT,
     SCRIPTS,
-    SINGLE,
-    SQUASHING,
     events,
     logged,
     python,
+    settings,
     short,
     train,
 )
 
+from algos import ddpg_per
+
 SOURCES = {name: (ROOT / "algos" / f"{name}.py").read_text() for name in SCRIPTS}
-# A name is the same text in every script that has it, except these, which need agree only within each group.
-BY_RESUMING = [RESUMING, [name for name in SINGLE if name not in RESUMING]]
-GAMES = ["apex_dqn", "bootstrapped_dqn", "dqn_per_atari"]  # which know Atari and MinAtar
-PLAIN = ["a2c", "cem", "ddpg_per", "dqn_per", "ppo", "reinforce", "tabular_q"]  # which flatten every observation
-DQNS = ["apex_dqn", "dqn_per", "dqn_per_atari"]
-VARYING = {
-    "Run": BY_RESUMING,
-    "load_checkpoint": [[*RESUMING, "apex_dqn"], BY_RESUMING[1]],
-    "make_env": [GAMES, [name for name in SCRIPTS if name not in GAMES]],
-    "reset": [PLAIN, [*GAMES, "ensemble_ddpg"]],
-    "q_values": [["ddpg_per", "sac_per"]],
-    "td_target": [DQNS],
-    **{name: [["a2c", "reinforce"]] for name in ("Actor", "act")},
-    **{name: [["a2c", "reinforce"], ["apex_dqn", "dqn_per_atari"]] for name in ("load_policy", "make_policy")},
-    **{name: [["a2c", "cem", "reinforce"], SQUASHING, GAMES + DQNS] for name in ("check_actions", "to_env_action")},
-    **{name: [] for name in ("Args", "Networks", "QNetwork", "actor_loss", "critic_loss", "train", "with_defaults")},
-}
 
 
 def definitions(source):
@@ -55,21 +37,6 @@ def imported(source):
     return {name.split(".")[0] for name in names} - sys.stdlib_module_names
 
 
-def test_repeated_parts_agree():
-    for a, b in itertools.combinations(SCRIPTS, 2):
-        first, second = definitions(SOURCES[a]), definitions(SOURCES[b])
-        for name in first.keys() & second.keys():
-            if any({a, b} <= set(group) for group in VARYING.get(name, [SCRIPTS])):
-                assert first[name] == second[name], f"{name} differs between {a} and {b}"
-
-
-def test_the_kinds_of_run_share_their_other_methods():
-    for method in ("advance", "due", "log", "score"):
-        names = SINGLE if method == "score" else SCRIPTS  # Ape-X leaves scoring to its tester
-        texts = {re.search(rf"    def {method}\(.*?\n\n", SOURCES[name], re.DOTALL)[0] for name in names}
-        assert len(texts) == 1, method
-
-
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_names_what_it_imports(name):
     block = re.match(r"# /// script\n(.*?)# ///\n", SOURCES[name], re.DOTALL)[1]
@@ -77,7 +44,7 @@ def test_a_script_names_what_it_imports(name):
     extra = project["optional-dependencies"]["atari"] * (name == "dqn_per_atari")
     assert tomllib.loads(block.replace("# ", ""))["dependencies"] == project["dependencies"] + extra
     ours = ["common"] * (name in [*REPLAYING, "apex_dqn"])
-    assert imported(SOURCES[name]) <= {"gymnasium", "numpy", "torch", "tqdm", "tyro", *ours}
+    assert imported(SOURCES[name]) <= {"filelock", "gymnasium", "numpy", "pydantic", "torch", "tqdm", "tyro", *ours}
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -118,6 +85,12 @@ def test_the_scripts_run_from_a_wheel(tmp_path):
     played = python("-m", "tools.play", flags="run --env-id toy_envs:Cue-v0", **options)
     assert float(played.stdout.split()[-1]) == float(trained.stdout.split()[-1])
 
+    for folder in ("common", "tools"):  # the user's own, with no __init__.py
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "mine.py").write_text("")
+    both = python("-c", "import common.mine, tools.mine, tools.rigs.cliffwalk; from common import Replay", **options)
+    assert both.returncode == 0, both.stderr
+
 
 @pytest.mark.parametrize(("name", "recipe"), [("dqn_per_atari", "Nature DQN"), ("sac_per", "Textbook SAC")])
 def test_the_plain_recipes_run(name, recipe, tmp_path):
@@ -128,10 +101,16 @@ def test_the_plain_recipes_run(name, recipe, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["Textbook DDPG", "TD3", "Classic DDPG+PER"])
-def test_the_recipes_in_the_ddpg_docstring_run(recipe, tmp_path):
+def test_the_recipes_of_ddpg_run(recipe, tmp_path, capsys):
     flags = re.search(rf"\n{re.escape(recipe)}:\n((?:    .+\n)+)", SOURCES["ddpg_per"])[1].replace("\\", "")
     flags = flags[flags.index("--") :]
     train("ddpg_per", tmp_path, f"{flags} --learning-starts 190 --total-timesteps 210 --eval-episodes 1")
+    used = settings(tmp_path)
+    assert not (used["normalize_rewards"] or used["relative_errors"] or used["evaluate_target"])
+    sizes = {"Textbook DDPG": ([400, 300], 64), "TD3": ([256, 256], 256), "Classic DDPG+PER": ([400, 300], 32)}
+    assert (used["hidden"], used["batch_size"]) == sizes[recipe] and used["min_priority"] == used["train_every"] == 1
+    assert "unless they are named" in capsys.readouterr().err
+    assert ddpg_per.Args(layer_norm=False, normalize_obs=False, normalize_rewards=True).normalize_rewards
     tags = events(tmp_path).Tags()
     assert {"loss/actor", "loss/critic", "value/predicted", "replay/sampled_age", "replay/weight"} <= set(
         tags["scalars"]

@@ -64,6 +64,14 @@ def test_a_run_with_other_flags_is_not_taken_for_this_one(run):
         run("-- --x 2")
 
 
+def test_finished_runs_of_a_changed_script_are_named(run, tmp_path, capsys):
+    run("-- --total_timesteps 1")
+    assert run("-- --total-timesteps 1") == (0, []) and "changed" not in "".join(capsys.readouterr())
+    (tmp_path / "mine.py").write_text(STAND_IN + "# edited")
+    assert run("-- --total-timesteps 1") == (0, [])
+    assert all("has changed since" in stream for stream in capsys.readouterr())
+
+
 def test_printed_commands_do_the_unfinished_work(run, tmp_path, capsys):
     run("--seeds 1")
     capsys.readouterr()
@@ -77,7 +85,9 @@ def test_printed_commands_do_the_unfinished_work(run, tmp_path, capsys):
         run("--seeds 3 -- --x")
 
 
-@pytest.mark.parametrize("flags", ["--cores 0", "--variants nameless", "--seeds 1 1", "--scripts nope", "-- --seed 4"])
+@pytest.mark.parametrize(
+    "flags", ["--cores 0", "--variants nameless", "--seeds 1 1", "--scripts nope", "-- --seed 4", "-- --env_id=B"]
+)
 def test_bad_input_starts_nothing(run, flags, tmp_path):
     with pytest.raises(SystemExit):
         run(flags)

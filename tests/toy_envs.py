@@ -20,6 +20,7 @@ ACTIONS = {
     "integer": (Box(0, 4, (1,), np.int32), [[1], [3]]),
     "unbounded": (Box(-np.inf, np.inf, (1,)), [[-0.5], [0.5]]),
     "huge": (Box(-3e38, 3e38, (1,)), [[-0.5], [0.5]]),
+    "text": (gym.spaces.Text(3), ["a", "b"]),
     "binary": (MultiBinary(2), [[0, 1], [1, 0]]),
 }
 # Each observation space, and how it shows a cue.
@@ -213,15 +214,44 @@ def sketch():
 
 
 def with_pixels(kind):
-    """Gives an env the argument `pixels`, which turns its vector of n numbers into a 1 x 1 image with n channels."""
+    """Gives an env the argument `pixels`, which turns its vector of n numbers into a 1 x 1 image with n channels.
 
-    def make(pixels=False, **kwargs):
-        env = kind(**kwargs)
+    And `goal`, which puts it in the goal interface.
+    """
+
+    def make(pixels=False, goal=False, **kwargs):
+        env = AsGoal(kind(**kwargs)) if goal else kind(**kwargs)
         return gym.wrappers.ReshapeObservation(env, (1, 1, *env.observation_space.shape)) if pixels else env
 
     return make
 
 
+def hidden(env_id, shown):
+    """A classic task without its velocities."""
+
+    def make(**kwargs):
+        env = gym.make(env_id, **kwargs)
+        space = Box(env.observation_space.low[shown], env.observation_space.high[shown])
+        return gym.wrappers.TransformObservation(env, lambda obs: obs[shown], space)
+
+    return make
+
+
+class AsGoal(gym.ObservationWrapper):
+    """Any toy env in the goal interface. Its goals mean nothing, so it is for use with --relabel 0."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        goal = Box(0, 1, (0,))
+        self.observation_space = Dict(observation=env.observation_space, achieved_goal=goal, desired_goal=goal)
+        env.unwrapped.compute_reward = lambda achieved, desired, info: np.zeros(len(achieved))
+
+    def observation(self, obs):
+        return {"observation": obs, "achieved_goal": np.zeros(0), "desired_goal": np.zeros(0)}
+
+
+gym.register("HiddenCartPole-v0", hidden("CartPole-v1", [0, 2]))
+gym.register("HiddenPendulum-v0", hidden("Pendulum-v1", [0, 1]))
 gym.register("Careless-v0", with_pixels(Careless), max_episode_steps=3)
 gym.register("Chain-v0", Chain)
 gym.register("Count-v0", with_pixels(Count), max_episode_steps=3)

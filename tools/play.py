@@ -1,20 +1,20 @@
 """Repeat a run's final evaluation, and print the mean return last.
 
     python tools/play.py runs/NAME
+    python tools/play.py runs/NAME --best
     python tools/play.py runs/NAME --video walk.mp4
     python tools/play.py runs/NAME --window
 
 A run folder is treated as data. It can choose among the scripts in algos/, and any other code that it
-needs has to be named here, with --script or --env-id.
+needs has to be named here, with --script, --env-id or --env-fn. Its copy of the script is never run unasked.
 """
 
 import importlib.util
-import json
+import inspect
 import os
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -22,7 +22,9 @@ import imageio.v2 as imageio
 import numpy as np
 import tyro
 
-ALGOS = Path(__file__).resolve().parents[1] / "algos"
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+from tools.loading import ALGOS, find_script, import_script, open_run  # noqa: F401
+
 INSTALL_VIDEO = 'needs the video extra: in the plainrl folder, pip install ".[video]"'
 INSTALL_GL = "MuJoCo needs OpenGL for this; on Debian or Ubuntu, apt install libegl1 libgl1 libgl1-mesa-dri"
 
@@ -34,10 +36,12 @@ class Args:
     run: tyro.conf.Positional[Path]  # the run's folder
     script: Path | None = None  # the script that made the run, if it is your own copy
     env_id: str | None = None  # the run's env id again, if it imports a module, as my_module:MyEnv-v0 does
-    episodes: int | None = None  # how many to play; None is as many as the run's evaluations had
+    episodes: int | None = None  # how many to play; None is as many as the run's evaluations had, or 10
     video: Path | None = None  # record to this .mp4 or .gif file; needs no display
     video_episodes: int = 1  # how many of the episodes to record
     window: bool = False  # show the episodes live
+    best: bool = False  # play the policy of the best evaluation, and not the last
+    env_fn: str | None = None  # module:function, if the run's env came from one; it is given render_mode if it takes it
 
     def __post_init__(self) -> None:
         for flag, value in (("--episodes", self.episodes), ("--video-episodes", self.video_episodes)):
@@ -47,29 +51,6 @@ class Args:
             raise ValueError(f"--video {self.video} must end in .mp4 or .gif")
         if self.video and self.window:
             raise ValueError("choose one of --video and --window")
-
-
-def find_script(run: Path) -> Path:
-    try:
-        name = json.loads((run / "config.json").read_text())["script"]
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        sys.exit(f"error: {run} is not a run folder: cannot read config.json: {error}")
-    for path in ALGOS.glob("[a-z]*.py"):
-        if path.stem == name:
-            return path
-    sys.exit(f"error: {run} was made by {name!r}, which is not in algos/. If you trust that script, add --script PATH")
-
-
-def import_script(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"played_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        sys.exit(f"error: --script {path} is not a Python file")
-    sys.path.insert(0, str(path.resolve().parent))  # as when it is run, so that it finds a `common` beside it
-    sys.modules[spec.name] = script = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(script)
-    if not hasattr(script, "load_policy"):
-        sys.exit(f"error: --script {path} is not a training script: it has no load_policy")
-    return script
 
 
 class Recorder(gym.Wrapper):
@@ -88,7 +69,7 @@ class Recorder(gym.Wrapper):
         try:
             frame = np.asarray(self.env.render())
             if frame.ndim != 3:
-                raise ValueError("the env gave no picture")
+                raise ValueError("the env gave no picture; its render_mode must be rgb_array")
             if (side := max(frame.shape[:2])) < 100:  # such as MinAtar's 10 x 10, which a codec would smear
                 frame = frame.repeat(320 // side, axis=0).repeat(320 // side, axis=1)
         except gym.error.DependencyNotInstalled:
@@ -133,6 +114,11 @@ def follow_the_body(env: Any) -> None:
             renderer.default_cam_config = {"type": mujoco.mjtCamera.mjCAMERA_FIXED, "fixedcamid": camera}
 
 
+def takes_render_mode(env_fn: Any) -> bool:
+    parameters = inspect.signature(env_fn).parameters.values()
+    return any(each.name == "render_mode" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
 def play(args: Args) -> list[float]:
     if args.video and not importlib.util.find_spec("imageio_ffmpeg"):
         sys.exit(f"error: --video {INSTALL_VIDEO}")
@@ -144,28 +130,23 @@ def play(args: Args) -> list[float]:
             os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
             os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame looks for a display, and prints an error
 
-    script = import_script(args.script or find_script(args.run))
-    settings = script.load_args(args.run)
-    if args.env_id not in (None, settings.env_id):
-        sys.exit(f"error: --env-id {args.env_id} is not the run's env, which is {settings.env_id!r}")
-    if ":" in str(settings.env_id) and args.env_id is None:
-        sys.exit(f"error: the run's env {settings.env_id!r} imports a module. If you trust it, repeat it as --env-id")
-
+    run = args.run.expanduser()
+    script, settings, own_env = open_run(run, args.script, args.env_id, args.env_fn)
     script.torch.set_num_threads(1)
     try:
-        policy = script.load_policy(args.run)
+        policy = script.load_policy(run, **own_env, **{"best": True} if args.best else {})
     except SystemExit as refusal:  # with MUJOCO_GL set, a missing library already stops mujoco's import
         sys.exit(f"{refusal}\n{INSTALL_GL}" if args.video and "OpenGL" in sys.modules else refusal.code)
-    if args.video or args.window:
+    if (args.video or args.window) and (not own_env or takes_render_mode(own_env["env_fn"])):
         mode = "human" if args.window else "rgb_array"
         settings = replace(settings, env_kwargs=settings.env_kwargs | {"render_mode": mode})
-    env = script.make_env(settings)
+    env = script.make_env(settings, **own_env)
     if "default_camera_config" not in settings.env_kwargs:
         follow_the_body(env.unwrapped)
     if args.video:
         env = Recorder(env, args.video, args.video_episodes)
     try:
-        returns = script.evaluate(policy, env, args.episodes or settings.eval_episodes)
+        returns = script.evaluate(policy, env, args.episodes or settings.eval_episodes or 10)
     except gym.error.DependencyNotInstalled:
         sys.exit(f"error: --window {INSTALL_VIDEO}")
     except FloatingPointError as error:
@@ -173,6 +154,8 @@ def play(args: Args) -> list[float]:
     except KeyboardInterrupt:
         sys.exit(130)
     print("returns:", *(f"{value:.1f}" for value in returns))
+    if env.has_wrapper_attr("successes") and env.get_wrapper_attr("successes"):
+        print(f"success: {np.mean(env.get_wrapper_attr('successes')):.0%}")
     print("mean return:", float(np.mean(returns)))
     return returns
 

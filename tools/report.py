@@ -9,16 +9,23 @@ fewer than about ten seeds they are too narrow. The bootstrap is seeded: the sam
 
 If a sweep has a variant named `uniform`, the others are compared with it; `rank-huber` is compared with
 `uniform-huber`. Those intervals are Welch's, which allow for few seeds. A verdict is "no detectable difference"
-when the interval holds 0.
+when the interval holds 0. --against names another baseline. Seeds that are unfinished, or that only the task's
+other rows have, are named in their row.
+
+With --scale, the tasks are pooled: each run's measure is its curve's mean, scaled so that a random policy's score
+is 0 and your reference is 1. A table and a figure give each variant's interquartile mean and how it fares against
+the baseline:
+
+    python tools/report.py runs/study --scale Hopper-v4=19,3226 Walker2d-v4=3,3946
 
 In benchmarks.md, whatever lies between `<!-- KIND NAME ... -->` and `<!-- end -->` is rewritten from
 results/NAME.json. The kinds are the keys of BLOCKS and FIGURES, below.
 """
 
+import itertools
 import json
 import math
 import re
-import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -28,9 +35,12 @@ from typing import Any
 import numpy as np
 import tyro
 
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+from tools.reading import Run, every_run, first_crossing, grouped, read_runs, runs_by_folder, to_flags  # noqa: F401
+from tools.stats import difference, interquartile_mean, interval, pooled, t_quantile  # noqa: F401
+
 ROOT = Path(__file__).resolve().parents[1]
 TD3_STEPS_TO_4000 = 365_000  # on Walker2d: the median of the ten curves in the TD3 authors' repository
-Run = dict[str, Any]
 
 
 @dataclass
@@ -39,105 +49,13 @@ class Args:
 
     folders: tyro.conf.Positional[tuple[Path, ...]] = ()  # run folders, or folders to search for them
     figure: Path = Path("curves.png")  # where their curves are drawn
-    save: str | None = None  # keep the runs as results/SAVE.json
+    save: str | None = None  # keep the runs as results/SAVE.json; one that is there already is kept beside it
+    against: str | None = None  # the variant to compare the others with; None is uniform
+    scale: tuple[str, ...] = ()  # TASK=RANDOM,REFERENCE for each task, to pool them
 
     def __post_init__(self) -> None:
         if self.figure.suffix not in (".png", ".svg", ".pdf"):
             raise ValueError(f"--figure {self.figure} must end in .png, .svg or .pdf")
-
-
-# ---- Reading runs
-
-
-def read_runs(folders: Iterable[Path]) -> list[Run]:
-    """The finished runs under the folders, each labelled by what sets it apart from others of its script and env."""
-    return list(runs_by_folder(folders).values())
-
-
-def runs_by_folder(folders: Iterable[Path]) -> dict[Path, Run]:
-    found, settings = {}, []
-    for config_file in sorted({path.resolve() for folder in folders for path in folder.rglob("config.json")}):
-        folder = config_file.parent
-        if not (folder / "result.json").exists():
-            print(f"left out, as it has not finished: {folder}", file=sys.stderr)
-            continue
-        try:
-            config, result = json.loads(config_file.read_text()), json.loads((folder / "result.json").read_text())
-            args, record = config["args"], folder / "sweep.json"
-            run = {"script": config["script"], **{key: args[key] for key in ("env_id", "seed", "stop_at_return")}}
-            command = ["python", f"algos/{config['script']}.py", *to_flags(args, set(args) - {"run_dir", "resume"})]
-            run |= {"command": shlex.join(command), "variant": "", "commit": "unknown", "cpu": "unknown"}
-            run |= json.loads(record.read_text()) if record.exists() else {}
-            run["curve"] = [[steps, round(seconds, 2), round(score, 3)] for steps, seconds, score in result["curve"]]
-        except (ValueError, LookupError, TypeError) as error:
-            sys.exit(f"error: cannot read the run in {folder}: {error!r}")
-        found[folder] = run
-        settings.append({key: value for key, value in args.items() if key not in ("seed", "run_dir", "resume")})
-    runs = list(found.values())
-    task = [(run["script"], run["env_id"]) for run in runs]
-    names = [run["variant"] for run in runs]
-    for i, run in enumerate(runs):  # a sweep's name for the variant stands, unless it covers different settings
-        rivals = [j for j in range(len(runs)) if task[j] == task[i] and names[i] in ("", names[j])]
-        differing = {key for j in rivals for key in settings[i] if settings[j].get(key) != settings[i][key]}
-        run["variant"] = " ".join([names[i], *to_flags(settings[i], differing)]).strip() or "default"
-    return found
-
-
-def to_flags(args: dict[str, Any], keys: set[str]) -> list[str]:
-    words = []
-    for key, value in args.items():
-        if key in keys and isinstance(value, bool):
-            words.append(f"--{'' if value else 'no-'}{key.replace('_', '-')}")
-        elif key in keys:
-            values = value if isinstance(value, list) else [json.dumps(value) if isinstance(value, dict) else value]
-            words += [f"--{key.replace('_', '-')}", *map(str, values)]
-    return words
-
-
-def grouped(runs: list[Run]) -> dict[tuple[str, str, str], list[Run]]:
-    groups: dict[tuple[str, str, str], list[Run]] = {}
-    for run in sorted(runs, key=lambda run: (run["env_id"], run["script"], run["variant"], run["seed"])):
-        groups.setdefault((run["env_id"], run["script"], run["variant"]), []).append(run)
-    return groups
-
-
-# ---- Statistics
-
-
-def interquartile_mean(scores: np.ndarray) -> np.ndarray:
-    """Along the last axis, the mean without the lowest and highest quarter, each rounded down to whole runs."""
-    count = scores.shape[-1]
-    return np.sort(scores)[..., count // 4 : count - count // 4].mean(axis=-1)
-
-
-def interval(scores: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray]) -> tuple[float, float]:
-    low, high = np.percentile(statistic(np.random.default_rng(0).choice(scores, (10_000, len(scores)))), [2.5, 97.5])
-    return low, high
-
-
-def difference(a: np.ndarray, b: np.ndarray) -> tuple[float, float, float]:
-    """The mean of `a` less the mean of `b`, and the two ends of Welch's 95% interval for that."""
-    gap, variances = a.mean() - b.mean(), np.array([x.var(ddof=1) / len(x) for x in (a, b)])
-    if not variances.any():
-        return gap, gap, gap
-    freedom = variances.sum() ** 2 / (variances**2 / [len(a) - 1, len(b) - 1]).sum()
-    reach = t_quantile(0.95, freedom) * math.sqrt(variances.sum())
-    return gap, gap - reach, gap + reach
-
-
-def t_quantile(share: float, freedom: float) -> float:
-    """The t for which that share of Student's distribution lies between -t and t.
-
-    With t = sqrt(freedom) * tan(angle), the angle's density is cos(angle)^(freedom - 1), which is summed here.
-    """
-    edges = np.linspace(0, math.pi / 2, 100_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(share, mass / mass[-1], edges[1:]))
-
-
-def first_crossing(run: Run, threshold: float) -> tuple[float, float]:
-    """The steps and seconds of the first evaluation that reaches the threshold; infinite if none does."""
-    return next(((steps, seconds) for steps, seconds, score in run["curve"] if score >= threshold), (math.inf,) * 2)
 
 
 # ---- Tables
@@ -163,30 +81,77 @@ def method(runs: list[Run]) -> str:
     return "\n".join([f"<details><summary>Commit {commits}; CPU {cpus}</summary>\n\n```", *lines, "```\n</details>"])
 
 
+def absent(group: list[Run], runs: list[Run]) -> list[str]:
+    """The seeds that a row has no score for."""
+    rivals = [run for run in runs if all(run[key] == group[0][key] for key in ("script", "env_id"))]
+    missing = {run["seed"] for run in rivals} - {run["seed"] for run in group}
+    unfinished = [f"seed {run['seed']} unfinished" for run in group if not run["curve"]]
+    return unfinished + [f"seed {seed} missing" for seed in sorted(missing)]
+
+
 def scores_table(runs: list[Run]) -> str:
     """The last evaluation of runs that went their whole length."""
-    rows = []
-    for key, group in grouped(runs).items():
-        steps, seconds, scores = np.array([run["curve"][-1] for run in group]).T
-        cells = []
-        for statistic in (lambda x: x.mean(axis=-1), interquartile_mean):
-            spread = " ({} to {})".format(*map(number, interval(scores, statistic))) if len(group) > 1 else ""
-            cells.append(number(float(statistic(scores))) + spread)
-        each = "; ".join(map(number, scores))
-        rows.append([*key, number(np.median(steps)), number(np.median(seconds)), *cells, each])
-    return table("Task|Script|Variant|Steps|Seconds|Mean (95%)|Interquartile mean (95%)|Each seed", rows)
+    rows, successes = [], any("eval_success" in run for run in runs)
+    for key, planned in grouped(runs).items():
+        group = [run for run in planned if run["curve"]]
+        cells, each = [""] * 4, []
+        if group:
+            steps, seconds, scores = np.array([run["curve"][-1] for run in group]).T
+            cells, each = [number(np.median(steps)), number(np.median(seconds))], [*map(number, scores)]
+            for statistic in (lambda x: x.mean(axis=-1), interquartile_mean):
+                spread = " ({} to {})".format(*map(number, interval(scores, statistic))) if len(group) > 1 else ""
+                cells.append(number(float(statistic(scores))) + spread)
+        each += {f"scored on {run['scored_on']}" for run in group if "scored_on" in run}
+        told = [run["eval_success"] for run in group if "eval_success" in run]
+        success = [f"{np.mean(told):.0%}" if told else ""] * successes
+        rows.append([*key, *cells, "; ".join(each + absent(planned, runs)), *success])
+    header = "Task|Script|Variant|Steps|Seconds|Mean (95%)|Interquartile mean (95%)|Each seed"
+    return table(header + "|Success" * successes, rows)
 
 
 def crossings_table(runs: list[Run], threshold: float | None = None) -> str:
     """When runs first reached a return: by default, the one that they were to stop at. A miss counts as never."""
     rows = []
     for key, group in grouped(runs).items():
-        goal = group[0]["stop_at_return"] if threshold is None else threshold
+        goals = [threshold, *(run["stop_at_return"] for run in group)]
+        goal = next(goal for goal in goals if goal is not None)
         steps, seconds = np.array([first_crossing(run, goal) for run in group]).T
-        reached = f"{np.isfinite(steps).sum()} of {len(group)}"
+        reached = "; ".join([f"{np.isfinite(steps).sum()} of {len(group)}", *absent(group, runs)])
         figures = np.median(steps), steps.max(), np.median(seconds), seconds.max()
         rows.append([*key, f"{goal:,g}", reached, *map(number, figures)])
     return table("Task|Script|Variant|First crossing of|Seeds|Median steps|Most|Median seconds|Most", rows)
+
+
+def pool(runs: list[Run], scale: Sequence[str], against: str) -> dict[str, dict[str, Any]]:
+    """By variant: `stats.pooled` against the baseline, and the seconds that one seed of every task takes."""
+    ends = {}
+    for text in scale:
+        try:
+            task, scores = text.rsplit("=", 1)
+            random, reference = map(float, scores.split(","))
+            ends[task] = random, 1 / (reference - random)
+        except (ValueError, ZeroDivisionError):
+            sys.exit(f"error: --scale {text}: write it as TASK=RANDOM,REFERENCE, with two different scores")
+    groups, measures, seconds = grouped(runs), {}, {}
+    tasks = sorted({key[:2] for key in groups})
+    if unscaled := {env_id for env_id, _ in tasks} - ends.keys():
+        sys.exit(f"error: --scale has nothing for {min(unscaled)}")
+    for variant in sorted({against, *(key[2] for key in groups)}):
+        if lacking := [task for task in tasks if (*task, variant) not in groups]:
+            sys.exit(f"error: cannot pool: {variant} has no finished run on {lacking[0][0]}")
+        own = [groups[*task, variant] for task in tasks]
+        means = [np.array([np.mean(run["curve"], axis=0)[2] for run in group]) for group in own]
+        measures[variant] = [(x - ends[task][0]) * ends[task][1] for x, (task, _) in zip(means, tasks, strict=True)]
+        seconds[variant] = sum(np.mean([run["curve"][-1][1] for run in group]) for group in own)
+    return {name: pooled(scores, measures[against]) | {"seconds": seconds[name]} for name, scores in measures.items()}
+
+
+def pooled_table(arms: dict[str, dict[str, Any]], against: str) -> str:
+    rows = []
+    for name, arm in arms.items():
+        cells = ["{:.2f} ({:.2f} to {:.2f})".format(*arm[key]) for key in ("level", "gain", "beats")]
+        rows.append([name, cells[0], *(["", ""] if name == against else cells[1:]), number(arm["seconds"])])
+    return table(f"Variant|Interquartile mean (95%)|Gain (95%)|Chance of beating {against} (95%)|Seconds", rows)
 
 
 def against_uniform(runs: list[Run], against: str | None = None) -> list[list[str]]:
@@ -194,7 +159,7 @@ def against_uniform(runs: list[Run], against: str | None = None) -> list[list[st
 
     `against` names one variant to compare all the others with, in place of their counterparts.
     """
-    groups, rows = grouped(runs), []
+    groups, rows = grouped([run for run in runs if run["curve"]]), []
     for (env_id, script, variant), group in groups.items():
         baseline = against or re.sub(r"^\w+", "uniform", variant)
         others = groups.get((env_id, script, baseline), [])
@@ -236,7 +201,7 @@ def scaling_table(speed: dict[str, Any]) -> str:
 
 
 def capacity_tables(found: dict[str, Any]) -> str:
-    """The tables that tools/capacity.py or tools/replay_counts.py saved. Their keys are their headers."""
+    """The tables that tools/rigs/capacity.py or tools/replay_counts.py saved. Their keys are their headers."""
     tables = [
         table(header, [[x if isinstance(x, str) else f"{x:,}" for x in row] for row in rows])
         for header, rows in found["tables"].items()
@@ -282,7 +247,7 @@ def new_figure(width: float, height: float) -> Any:
 
 def draw(runs: list[Run], path: Path) -> None:
     """A row of panels for each task. Thin lines are seeds, and a thick one their mean, as far as all of them go."""
-    groups = grouped(runs)
+    groups = grouped([run for run in runs if run["curve"]])
     tasks, kinds = sorted({key[0] for key in groups}), sorted({key[1:] for key in groups})
     crowded = len(kinds) > 1  # a legend inside the panel would hide curves
     figure = new_figure(12 if crowded else 10, 3.4 * len(tasks))
@@ -304,6 +269,18 @@ def draw(runs: list[Run], path: Path) -> None:
         else:
             left.legend(fontsize="small")
     path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)
+
+
+def draw_pooled(arms: dict[str, dict[str, Any]], against: str, path: Path) -> None:
+    figure = new_figure(10, 1 + 0.4 * len(arms))
+    titles = {"level": "Interquartile mean of the scaled curve", "beats": f"Chance of beating {against}"}
+    for panel, (key, title) in zip(figure.subplots(1, 2, sharey=True), titles.items(), strict=True):
+        value, low, high = np.array([arm[key] for arm in arms.values()]).T
+        panel.barh(list(arms), high - low, left=low, height=0.5, alpha=0.4)
+        panel.plot(value, list(arms), "k|", markersize=14)
+        panel.axvline(arms[against][key][0], color="grey", linestyle=":")
+        panel.set(title=title)
     figure.savefig(path, dpi=100)
 
 
@@ -357,6 +334,15 @@ def rewrite(page: str, results: Path, figures: bool = True) -> str:
     return re.sub(r"<!-- (\S+ [^>]+) -->\n.*?<!-- end -->", block, page, flags=re.DOTALL)
 
 
+def save(runs: list[Run], path: Path) -> None:
+    text = "[\n" + ",\n".join(json.dumps(run) for group in grouped(runs).values() for run in group) + "\n]\n"
+    if path.exists() and path.read_text() != text:
+        names = (path.with_suffix(f".old-{n}.json") for n in itertools.count(1))
+        print(f"replacing {path}; the old one is now {path.rename(next(x for x in names if not x.exists()))}")
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text)
+
+
 def main(args: Args) -> None:
     if not args.folders:
         if args.save:
@@ -367,17 +353,24 @@ def main(args: Args) -> None:
     for folder in args.folders:
         if not any(folder.rglob("config.json")):
             sys.exit(f"error: there is no run under {folder}")
-    runs = read_runs(args.folders) or sys.exit("error: none of the runs has finished")
-    for make_table, stopping in ((scores_table, False), (crossings_table, True)):
-        if chosen := [run for run in runs if (run["stop_at_return"] is not None) == stopping]:
+    planned = list(every_run(args.folders).values())
+    runs = [run for run in planned if run["curve"]] or sys.exit("error: none of the runs has finished")
+    if args.against not in (None, *(variants := sorted({run["variant"] for run in runs}))):
+        sys.exit(f"error: --against {args.against} is not among the variants, which are {variants}")
+    stopping = {key: any(run["stop_at_return"] is not None for run in group) for key, group in grouped(planned).items()}
+    for make_table, stops in ((scores_table, False), (crossings_table, True)):
+        if chosen := [run for key, group in grouped(planned).items() if stopping[key] == stops for run in group]:
             print(make_table(chosen), end="\n\n")
-    if against_uniform(whole := [run for run in runs if run["stop_at_return"] is None]):
-        print(differences_table(whole), end="\n\n")
+    if against_uniform(whole := [run for run in runs if run["stop_at_return"] is None], args.against):
+        print(differences_table(whole, args.against), end="\n\n")
     if args.save:
-        lines = ",\n".join(json.dumps(run) for group in grouped(runs).values() for run in group)
-        (ROOT / "results" / f"{args.save}.json").write_text(f"[\n{lines}\n]\n")
+        save(planned, ROOT / "results" / f"{args.save}.json")
     draw(runs, args.figure)
     print(f"curves are in {args.figure}")
+    if args.scale:
+        arms = pool(whole, args.scale, against := args.against or "uniform")
+        draw_pooled(arms, against, figure := args.figure.with_stem(f"{args.figure.stem}-pooled"))
+        print(f"\n{pooled_table(arms, against)}\n\nits figure is {figure}")
 
 
 if __name__ == "__main__":

@@ -6,17 +6,20 @@
 Give the same command again to go on: finished runs are skipped and interrupted ones resumed. One whose
 script cannot resume starts again, and its old folder is kept as NAME.interrupted-N. A failed run is
 reported and the rest carry on. Each folder also gets log.txt, and sweep.json with the command, commit and CPU.
+Finished runs whose script has changed since are named. SIGTERM and Ctrl-C are passed on, so that the runs save.
 
 For a cluster's job array, --print-commands gives a line for each unfinished run. Each line is a sweep
 of one run, so a job that is requeued goes on where it stopped.
 """
 
 import argparse
+import hashlib
 import itertools
 import json
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -29,6 +32,15 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 from tools.provenance import ROOT, commit, cpu
 
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+def hyphenated(word: str) -> str:
+    """The scripts take --env_id for --env-id."""
+    return re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word)
+
+
+def fingerprint(script: Path) -> str:
+    return hashlib.sha256(script.read_bytes()).hexdigest()[:12]
 
 
 @dataclass
@@ -49,7 +61,8 @@ class Job:
         if not (self.folder / "config.json").exists():
             return "new"
         try:
-            if json.loads((self.folder / "sweep.json").read_text())["command"] != self.described():
+            recorded = json.loads((self.folder / "sweep.json").read_text())["command"]
+            if [*map(hyphenated, shlex.split(recorded))] != [*map(hyphenated, shlex.split(self.described()))]:
                 return "clash"
             if (self.folder / "result.json").exists():
                 return "finished"
@@ -57,14 +70,24 @@ class Job:
         except (OSError, ValueError, LookupError):
             return "clash"
 
+    def outdated(self) -> bool:
+        """Whether any of it was run by a script other than today's, or by one that it has no record of."""
+        used = {fingerprint(copy) for copy in self.folder.glob("*.py") if copy.name.startswith(f"{self.script.stem}.")}
+        used = used or {json.loads((self.folder / "sweep.json").read_text()).get("fingerprint")}
+        return used != {fingerprint(self.script)}
+
+    def announce(self) -> None:
+        """Give a new run its folder, so that a report shows it even if it never starts."""
+        if self.state() == "new":
+            self.folder.mkdir(parents=True, exist_ok=True)
+            record = {"command": self.described(), "variant": self.variant, "commit": commit(), "cpu": cpu()}
+            (self.folder / "sweep.json").write_text(json.dumps(record | {"fingerprint": fingerprint(self.script)}))
+
     def start(self) -> subprocess.Popen:
         if self.state() == "restart":
             names = (self.folder.with_name(f"{self.folder.name}.interrupted-{n}") for n in itertools.count(1))
             self.folder.rename(next(name for name in names if not name.exists()))
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if self.state() == "new":
-            record = {"command": self.described(), "variant": self.variant, "commit": commit(), "cpu": cpu()}
-            (self.folder / "sweep.json").write_text(json.dumps(record))
+        self.announce()
         flags = ["--resume"] if self.state() == "resume" else self.flags
         command = [sys.executable, str(self.script), *flags, "--run-dir", str(self.folder)]
         with open(self.folder / "log.txt", "a") as log:
@@ -97,7 +120,9 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
             flags = [*shared, *shlex.split(own)]
         except ValueError as error:
             parser.error(f"--variants {variant}: {error}")
-        if taken := {"--env-id", "--seed", "--run-dir", "--resume"} & {flag.split("=")[0] for flag in flags}:
+        if taken := {"--env-id", "--seed", "--run-dir", "--resume"} & {
+            hyphenated(flag).split("=")[0] for flag in flags
+        }:
             parser.error(f"the sweep sets {min(taken)} itself")
         folder = args.out / re.sub(r"[^\w.-]", "-", f"{script.stem}_{env_id}_{label}_seed{seed}")
         if any(job.folder == folder for job in jobs):
@@ -112,6 +137,8 @@ def run_all(jobs: list[Job], cores: int) -> int:
     """Returns how many failed."""
     waiting, failed = [job for job in jobs if job.state() != "finished"], 0
     running: dict[subprocess.Popen, Job] = {}
+    for job in waiting:
+        job.announce()
     with tqdm(total=len(jobs), initial=len(jobs) - len(waiting), unit="run", disable=None) as bar:
         try:
             while waiting or running:
@@ -134,6 +161,7 @@ def run_all(jobs: list[Job], cores: int) -> int:
         finally:
             for process in running:
                 process.terminate()
+            for process in running:
                 process.wait()
     return failed
 
@@ -142,19 +170,33 @@ def main(argv: list[str]) -> int:
     args, jobs = parse(argv)
     if clashes := [job.folder for job in jobs if job.state() == "clash"]:
         sys.exit(f"error: {clashes[0]} holds a run with other flags. Choose another --out or variant name")
+    outdated = [job for job in jobs if job.state() in ("finished", "resume") and job.outdated()]
+    for job in outdated:
+        print(f"outdated: {job.script.name} has changed since {job.folder} ran; move it away to rerun", file=sys.stderr)
     if args.print_commands:
         for job in jobs:
             if job.state() != "finished":
                 print(shlex.join([sys.executable, __file__, *job.alone]))
         return 0
+    signals: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        signals.append(number)
+        if len(signals) == 1:  # a repeat must not cut short the wait for the runs
+            raise KeyboardInterrupt
+
+    usual = signal.signal(signal.SIGTERM, stop)
     try:
         failed = run_all(jobs, args.cores)
     except KeyboardInterrupt:
         print("stopped; the same command goes on from here", file=sys.stderr)
-        return 130
+        return 143 if signals else 130
     except OSError as error:
         sys.exit(f"error: --out {args.out}: {error}")
-    print(f"{len(jobs) - failed} of {len(jobs)} runs finished")
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    changed = f", {len(outdated)} of them with a script that has changed since" if outdated else ""
+    print(f"{len(jobs) - failed} of {len(jobs)} runs finished{changed}")
     return int(failed > 0)
 
 

@@ -1,0 +1,60 @@
+"""ddpg_her.py."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from helpers import args_of, short, train
+
+from algos import ddpg_her as her
+
+
+class Clock(gym.Env):
+    """Achieves 100 * episode + step, and wants -1. Its functions take one row at a time, as many users' do."""
+
+    action_space = gym.spaces.Box(-1, 1, (1,))
+    observation_space = gym.spaces.Dict(dict.fromkeys(("observation", "achieved_goal", "desired_goal"), action_space))
+    episode = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.episode += 1
+        self.time = 100 * self.episode - 1
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        self.time += 1
+        obs = {"observation": [0], "achieved_goal": [self.time], "desired_goal": [-1]}
+        return obs, -1.0, False, self.time % 100 == 7, {}
+
+    def compute_terminated(self, achieved, desired, info):
+        return bool(np.linalg.norm(achieved - desired) == 0)
+
+    def compute_reward(self, achieved, desired, info):
+        return 5.0 if achieved == desired else -1.0
+
+
+@pytest.mark.parametrize(("sampler", "capacity"), [("uniform", 5), ("proportional", 17), ("rank", 17), ("lap", 17)])
+def test_goals_come_from_later_in_the_episode_across_the_wrap(sampler, capacity, tmp_path, monkeypatch):
+    batches, relabelled = [], her.relabelled
+    monkeypatch.setattr(her, "relabelled", lambda *values: batches.append(relabelled(*values)) or batches[-1])
+    flags = (
+        f"{short('ddpg_her')} --env-kwargs {{}} --relabel 0.8 --replay {sampler} --buffer-size {capacity} --gamma 0.5"
+    )
+    her.train(args_of("ddpg_her", tmp_path, flags), Clock)
+    rows = {name: np.concatenate([batch.data[name] for batch in batches]) for name in batches[0].data}
+    achieved, goal, _ = rows["next_obs"].T  # a Dict's keys are sorted
+    new = goal != -1
+    assert new.mean() == pytest.approx(0.8, abs=0.05) and (rows["obs"][:, 1] == goal).all()
+    assert (goal // 100 == achieved // 100)[new].all() and set((goal - achieved)[new]) == set(range(min(7, capacity)))
+    assert (rows["reward"] == np.where(goal == achieved, 5, -1)).all()
+    assert (rows["discount"] == np.where(goal == achieved, 0, 0.5)).all()
+
+
+def test_hindsight_reaches_a_sparse_goal(tmp_path):
+    flags = "--hidden 64 64 --total-timesteps 15000 --eval-every 1000 --stop-at-return -15"
+    assert train("ddpg_her", tmp_path, flags)["eval_success"] >= 0.8
+
+
+def test_any_other_env_is_sent_to_ddpg_per(tmp_path):
+    with pytest.raises(SystemExit, match=r"ddpg_per\.py"):
+        train("ddpg_her", tmp_path / "run", "--env-id Pendulum-v1")
+    assert not (tmp_path / "run").exists()

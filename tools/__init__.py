@@ -1,1 +1,0 @@
-"""Whatever works on runs from outside."""
