@@ -122,9 +122,7 @@ class Args:
     num_actors: Count = 2  # actor processes; under torchrun it is the number of processes less two
     num_envs: Count = 1  # envs that each actor steps together
     rollout_steps: Count = 100  # steps that an actor takes, over all its envs, before it reports
-    epsilon_base: Fraction | None = (
-        None  # the first actor's chance of a random action; None is 0.4, 0.05 with --init-from
-    )
+    epsilon_base: Fraction | None = None  # the first actor's epsilon; None is 0.4, or 0.1 with --init-from
     epsilon_power: NonNegative = 7.0  # the last actor's is epsilon_base^(1 + this)
 
     # The network
@@ -383,7 +381,7 @@ def train(args: Args, env_fn: EnvFn | None = None, on_eval: OnEval | None = None
 
 def derived_defaults(args: Args) -> Iterator[tuple[str, Any]]:
     """The value of each field that is left as None."""
-    yield "epsilon_base", 0.05 if args.init_from else 0.4
+    yield "epsilon_base", 0.1 if args.init_from else 0.4
     yield "atari_preprocessing", is_atari(args.env_id)
     yield "eval_epsilon", 0.001 if args.atari_preprocessing else 0.0
     yield "anneal_steps", args.total_timesteps

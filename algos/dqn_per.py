@@ -106,9 +106,7 @@ class Args:
     learning_starts: Whole = 1_000  # steps of random actions before the first update
     train_every: Count = 4  # steps between rounds of updates
     updates_per_train: Count = 1  # updates in each round
-    epsilon_start: Fraction | None = (
-        None  # the chance of a random action at first; None is 1, or with --init-from the last
-    )
+    epsilon_start: Fraction | None = None  # the chance of a random action at first; None is 1; 0.1 with --init-from
     epsilon_end: Fraction = 0.05  # and in the end
     epsilon_steps: Count = 10_000  # steps from one to the other
 
@@ -279,7 +277,7 @@ def train(args: Args, env_fn: EnvFn | None = None, on_eval: OnEval | None = None
 def derived_defaults(args: Args) -> Iterator[tuple[str, Any]]:
     """The value of each field that is left as None."""
     yield "total_timesteps", None if args.resume else 100_000
-    yield "epsilon_start", args.epsilon_end if args.init_from else 1.0
+    yield "epsilon_start", max(0.1, args.epsilon_end) if args.init_from else 1.0
     yield "anneal_steps", args.total_timesteps
     yield "alpha", DEFAULT_ALPHA[args.replay]
     yield "beta", DEFAULT_BETA[args.replay]

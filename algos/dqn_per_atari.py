@@ -117,9 +117,7 @@ class Args:
     learning_starts: Whole = 5_000  # steps of random actions before the first update
     train_every: Count = 4  # steps between rounds of updates
     updates_per_train: Count = 1  # updates in each round
-    epsilon_start: Fraction | None = (
-        None  # the chance of a random action at first; None is 1, or with --init-from the last
-    )
+    epsilon_start: Fraction | None = None  # the chance of a random action at first; None is 1; 0.1 with --init-from
     epsilon_end: Fraction = 0.01  # and in the end
     epsilon_steps: Count = 50_000  # steps from one to the other
 
@@ -319,7 +317,7 @@ def derived_defaults(args: Args) -> Iterator[tuple[str, Any]]:
     yield "atari_preprocessing", is_atari(args.env_id)
     yield "eval_epsilon", 0.001 if args.atari_preprocessing else 0.0
     yield "clip_rewards", args.atari_preprocessing
-    yield "epsilon_start", args.epsilon_end if args.init_from else 1.0
+    yield "epsilon_start", max(0.1, args.epsilon_end) if args.init_from else 1.0
     yield "anneal_steps", args.total_timesteps
     yield "alpha", DEFAULT_ALPHA[args.replay]
     yield "beta", DEFAULT_BETA[args.replay]

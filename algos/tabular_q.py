@@ -75,9 +75,7 @@ class Args:
     gamma: Fraction = 0.99  # discount per step
     lr: Share = 0.1  # how far a value moves towards its target
     termination_penalty: NonNegative = 0.0  # taken from the reward of a step that terminates, for learning only
-    epsilon_start: Fraction | None = (
-        None  # the chance of a random action at first; None is 1, or with --init-from the last
-    )
+    epsilon_start: Fraction | None = None  # the chance of a random action at first; None is 1; 0.1 with --init-from
     epsilon_end: Fraction = 0.05  # and in the end
     epsilon_steps: Count = 100_000  # steps from one to the other
 
@@ -143,7 +141,7 @@ def train(args: Args, env_fn: EnvFn | None = None, on_eval: OnEval | None = None
 
 def derived_defaults(args: Args) -> Iterator[tuple[str, Any]]:
     """The value of each field that is left as None."""
-    yield "epsilon_start", args.epsilon_end if args.init_from else 1.0
+    yield "epsilon_start", max(0.1, args.epsilon_end) if args.init_from else 1.0
 
 
 def unrecorded_settings(recorded: dict[str, Any]) -> dict[str, Any]:

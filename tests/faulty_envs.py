@@ -107,8 +107,8 @@ class Gamble(Count):
 class Masked(Cue):
     """Each cue has one illegal action, which the observation does not show. Taking it is an error."""
 
-    def __init__(self, spoil=None, strict=True, **kwargs):
-        super().__init__(**{"actions": "offset"} | kwargs)
+    def __init__(self, spoil=None, strict=True, actions="offset", **kwargs):
+        super().__init__("offset" if actions == "discrete" else actions, **kwargs)
         self.spoil, self.strict = spoil, strict
 
     def mask(self):

@@ -77,8 +77,9 @@ def test_the_callers_global_state_is_left_alone(name, tmp_path):
         handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM), threading.excepthook
         return generators, handlers, torch.get_num_threads(), os.environ.get("GLOO_SOCKET_IFNAME")
 
+    args = args_of(name, tmp_path, f"{short(name)} --total-timesteps 20" + " --threads 2" * (name != "cem"))
     before = state()
-    train(name, tmp_path, f"{short(name)} --total-timesteps 20" + " --threads 2" * (name != "cem"))
+    script(name).train(args)
     script(name).load_policy(tmp_path)
     assert state() == before
 

@@ -44,8 +44,8 @@ def test_after_a_signal_the_episode_is_finished_and_resuming_is_exact(name, even
 
 @pytest.mark.parametrize("name", sorted(set(SINGLE) - set(REPLAYING)))
 def test_the_other_scripts_save_on_a_signal_too(name, tmp_path):
-    with pytest.raises(SystemExit, match="130"):
-        train(name, tmp_path, f"{short(name)} {faulty(name, event='SIGINT', at=30)} --eval-every 1e6")
+    with pytest.raises(SystemExit, match="143"):
+        train(name, tmp_path, f"{short(name)} {faulty(name, event='SIGTERM', at=30)} --eval-every 1e6")
     assert checkpoint(tmp_path)["result"]["steps"] in (30, 60) and script(name).load_policy(tmp_path)([1, 0]) in (0, 1)
 
 
