@@ -341,8 +341,12 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float
     for parameter in parameters:
         parameter.grad = None
     loss.backward(inputs=parameters)
-    if max_grad_norm:
-        nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=parameters[0].is_cpu or None)
+    if max_grad_norm and loss.is_cpu:  # as clip_grad_norm_ does, whose overhead is a tenth of a small update
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if (norm := math.hypot(*map(float, torch._foreach_norm(gradients)))) > max_grad_norm:
+            torch._foreach_mul_(gradients, max_grad_norm / norm)
+    elif max_grad_norm:  # on a GPU, each float() above would wait for the device
+        nn.utils.clip_grad_norm_(parameters, max_grad_norm)
     optimizer.step()
     return value
 
@@ -493,18 +497,15 @@ class PlainEnv:
         self.action_space = env.action_space
         self.done = True
         self.obs: Any = None
+        self.mask: np.ndarray | None = None  # true for each legal action; None if all are
         self.info: dict[str, Any] = {}
         self.episode = Episode(None, None, [])
         self.last_episode: Episode | None = None
 
-    @property
-    def mask(self) -> np.ndarray | None:
-        """True for each legal action, or None if all are."""
-        return joint_mask(self.action_space, self.env.mask)
-
     def reset(self) -> None:
         obs, self.info = self.env.reset(seed=int(self.rng.integers(2**31)))
         self.obs = to_observation(self.observation_space, obs)
+        self.mask = joint_mask(self.action_space, self.env.mask)
         self.done = False
         self.episode = Episode(self.obs, None, [])
 
@@ -512,9 +513,11 @@ class PlainEnv:
         """The next observation, the reward, and whether the episode terminated or was truncated."""
         obs, reward, terminated, truncated, self.info = self.env.step(to_env_action(self.action_space, action))
         self.obs = to_observation(self.observation_space, obs)
+        if self.mask is not None:
+            self.mask = joint_mask(self.action_space, self.env.mask)
         self.done = terminated or truncated
         if not self.episode.rewards:
-            self.episode = self.episode._replace(action=action)
+            self.episode = Episode(self.episode.obs, action, [])
         self.episode.rewards.append(reward)
         if self.done:
             self.last_episode = self.episode
@@ -554,6 +557,7 @@ def open_envs(run: Training, count: int) -> list[PlainEnv]:
 
 EnvFn = Callable[..., gym.Env]
 TIME_LIMIT = 10_000
+NUMBERS = {bool, int, float, np.bool_, np.float32, np.float64}
 CUT_SHORT = (
     f"note: the env has no time limit, and an episode was cut at {TIME_LIMIT:,} steps. "
     """Set another with --env-kwargs '{"max_episode_steps": N}'; -1 is none in training"""
@@ -607,6 +611,7 @@ class CheckedEnv(gym.Wrapper):
 
     def __init__(self, env: gym.Env, limit: float, use_masks: bool | None) -> None:
         super().__init__(env)
+        self.check = observation_check(env.observation_space)
         self.limit = limit
         self.use_masks = use_masks
         self.elapsed = 0
@@ -618,20 +623,25 @@ class CheckedEnv(gym.Wrapper):
         if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict | None)):
             raise BadEnv(f"error: the env's reset returned no info. {OLD_GYM}")
         obs, info = result[0], result[1] or {}
-        check_observation(self.observation_space, obs)
+        self.check(obs)
         self.elapsed = 0
         self.mask = self.first_mask(info)
         return obs, info
 
     def step(self, action: Any) -> tuple:
-        result = self.call(self.env.step, action)
+        try:
+            result = self.env.step(action)
+        except Exception as error:
+            blame(error)
+            raise
         if len(result) != 5:
             raise BadEnv(f"error: the env's step returned {len(result)} values. {OLD_GYM}")
         obs, reward, terminated, truncated, info = result
-        check_observation(self.observation_space, obs)
-        reward = finite(float(single(reward, "reward")), "a reward")
-        terminated = bool(single(terminated, "terminated"))
-        truncated = bool(single(truncated, "truncated"))
+        self.check(obs)
+        reward = finite(float(reward if type(reward) in NUMBERS else single(reward, "reward")), "a reward")
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated = bool(single(terminated, "terminated"))
+            truncated = bool(single(truncated, "truncated"))
         info = info or {}
         self.elapsed += 1
         if self.elapsed >= self.limit and not (terminated or truncated):
@@ -650,9 +660,7 @@ class CheckedEnv(gym.Wrapper):
         try:
             return method(*values, **named)
         except Exception as error:
-            if re.search(r"expected 5, got 4|reset\(\) got an unexpected keyword", str(error)):
-                raise BadEnv(f"error: the env's {method.__name__} failed with: {error}. {OLD_GYM}") from error
-            error.add_note(FROM_ENV)
+            blame(error)
             raise
 
     def first_mask(self, info: dict[str, Any]) -> np.ndarray | None:
@@ -669,9 +677,16 @@ USED_MASK = 'note: actions that info["action_mask"] rules out are never taken; -
 IGNORED_MASK = 'note: info["action_mask"] is ignored; tabular_q.py, dqn_per.py and ppo.py obey it, for discrete actions'
 
 
+def blame(error: Exception) -> None:
+    """Mark an error as the env's, or refuse the env if the error shows that it has the old API."""
+    if re.search(r"expected 5, got 4|reset\(\) got an unexpected keyword", str(error)):
+        raise BadEnv(f"error: the env failed with: {error}. {OLD_GYM}") from error
+    error.add_note(FROM_ENV)
+
+
 def single(value: Any, what: str) -> Any:
     """The one number in a number, an array or a tensor."""
-    if isinstance(value, float | int | np.generic):
+    if type(value) in NUMBERS:
         return value
     array = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
     if array.size != 1 or array.dtype.kind not in "biuf":
@@ -679,30 +694,41 @@ def single(value: Any, what: str) -> Any:
     return array.item()
 
 
-def check_observation(space: Any, obs: Any) -> None:
-    """Refuse what would otherwise be misread in silence. A Box's bounds are often wrong, and nothing relies on them."""
-    if isinstance(space, gym.spaces.Box | gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
-        array, shape = np.asarray(obs), tuple(space.shape or ())
-        if array.shape != shape and (array.size != math.prod(shape) or min(array.squeeze().ndim, len(shape)) > 2):
-            raise BadEnv(f"error: the env gave an observation of shape {array.shape}, but its space says {shape}")
-        if isinstance(space, gym.spaces.Discrete):
-            inside = 0 <= array.item() - int(space.start) < space.n
-        elif isinstance(space, gym.spaces.MultiDiscrete):
-            inside = np.all((array.reshape(shape) >= space.start) & (array.reshape(shape) < space.start + space.nvec))
-        elif space.dtype == np.uint8 and array.dtype.kind == "f" and array.max() <= 1 and (array % 1).any():
-            raise BadEnv(f"error: the env gave {array.dtype} observations up to 1, but its space says uint8: {space}")
-        else:
-            inside = True
-        if not inside:
-            raise BadEnv(f"error: the env gave the observation {obs}, which is not in {space}")
-    elif isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+def observation_check(space: Any) -> Callable[[Any], None]:
+    """Refuses what would otherwise be misread in silence. A Box's bounds are often wrong, and nothing relies on them."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
-        for key in keys:
-            try:
-                part = obs[key]
-            except (LookupError, TypeError) as error:
-                raise BadEnv(f"error: the env gave an observation with no part {key!r}, unlike {space}") from error
-            check_observation(space[key], part)
+        return partial(check_parts, space, {key: observation_check(space[key]) for key in keys})
+    if isinstance(space, gym.spaces.Discrete):  # the usual cases are let through at a glance, as steps can be cheap
+        states = range(space.start, space.start + space.n)
+        return lambda obs: None if type(obs) is int and obs in states else check_array(space, obs)
+    if isinstance(space, gym.spaces.Box) and space.dtype != np.uint8:
+        shape = space.shape
+        return lambda obs: None if getattr(obs, "shape", None) == shape else check_array(space, obs)
+    if isinstance(space, gym.spaces.Box | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
+        return partial(check_array, space)
+    return lambda _: None
+
+
+def check_parts(space: gym.Space, checks: dict[Any, Callable[[Any], None]], obs: Any) -> None:
+    for key, check in checks.items():
+        try:
+            part = obs[key]
+        except (LookupError, TypeError) as error:
+            raise BadEnv(f"error: the env gave an observation with no part {key!r}, unlike {space}") from error
+        check(part)
+
+
+def check_array(space: Any, obs: Any) -> None:
+    array, shape = np.asarray(obs), space.shape
+    if array.shape != shape and (array.size != math.prod(shape) or min(array.squeeze().ndim, len(shape)) > 2):
+        raise BadEnv(f"error: the env gave an observation of shape {array.shape}, but its space says {shape}")
+    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        offsets = array.ravel() - np.ravel(space.start)
+        if ((offsets < 0) | (offsets >= choices(space))).any():
+            raise BadEnv(f"error: the env gave the observation {obs}, which is not in {space}")
+    elif space.dtype == np.uint8 and array.dtype.kind == "f" and array.max() <= 1 and (array % 1).any():
+        raise BadEnv(f"error: the env gave {array.dtype} observations up to 1, but its space says uint8: {space}")
 
 
 def choices(space: Any) -> np.ndarray:
@@ -1292,6 +1318,8 @@ class Training(Run):
         if args.resume:
             args = resumed(args)
             check_env_fn(cast(Path, args.run_dir), env_fn)
+        elif args.init_from:
+            args = in_the_units_of_its_source(args)
         self.args: Any = replace(args, **values_of(args))  # with every default filled in
         self.env_fn = env_fn
         self.on_eval = on_eval
@@ -1299,6 +1327,7 @@ class Training(Run):
         self.closing = ExitStack()
         self.envs: list[Any] = []
         self.env: Any = None  # the first one opened, for its spaces
+        self.returns_so_far = lambda: [float(sum(env.episode.rewards)) for env in self.envs]
         self.notes: dict[str, Any] = {}
         self.batch: Any = None
         self.recent: deque[tuple[float, float | None]] = deque(maxlen=10)  # training episodes' returns and successes
@@ -1323,9 +1352,8 @@ class Training(Run):
         going_on = args.resume and (args.run_dir / "checkpoint.pt").exists()
         if args.init_from and not going_on:
             warm_start(args, parts)
-        if has_image(self.env.observation_space) and not any(
-            isinstance(x, nn.Conv2d) for x in parts["model"].modules()
-        ):
+        convolves = any(isinstance(layer, nn.Conv2d) for layer in parts["model"].modules())
+        if has_image(self.env.observation_space) and not convolves:
             notice(
                 f"note: the image in {self.env.observation_space} is flattened. dqn_per_atari.py and, for Box actions, "
                 "sac_per.py use convolutions, on an image of up to three axes"
@@ -1342,11 +1370,16 @@ class Training(Run):
 
     def loop(self) -> Iterator[int]:
         """The count of steps, as it will be after each round of them."""
+        stride = getattr(self.args, "num_envs", 1)
         while not self.finished():
-            self.advance(getattr(self.args, "num_envs", 1))
-            self.in_step = True
+            until = min(self.total, *(period * (self.steps // period + 1) for period in (self.args.eval_every, 1000)))
             self.episode_ended = False
-            yield self.steps
+            self.in_step = True
+            while True:  # most steps leave nothing to do here
+                self.advance(stride)
+                yield self.steps
+                if self.steps >= until or self.episode_ended or self.signal or time.monotonic() > self.save_by:
+                    break
             self.in_step = False
             self.log_learning()
             if self.due(self.args.eval_every) and not self.finished():
@@ -1367,8 +1400,9 @@ class Training(Run):
 
     def note(self, scalars: dict[str, Any], batch: Any = None) -> None:
         """What the latest update gave, and the batch that it drew. They are logged now and then."""
-        self.notes |= scalars
-        self.batch = self.batch if batch is None else batch
+        self.notes.update(scalars)
+        if batch is not None:
+            self.batch = batch
 
     # Envs and scores
 
@@ -1415,8 +1449,7 @@ class Training(Run):
 
     def recent_scores(self) -> tuple[list[float], list[float]]:
         """The returns and successes of the latest training episodes; or if none has ended, the returns so far."""
-        unfinished = [float(np.sum(env.episode.rewards)) for env in self.envs] or [0.0]
-        returns = [episode_return for episode_return, _ in self.recent] or unfinished
+        returns = [episode_return for episode_return, _ in self.recent] or self.returns_so_far() or [math.nan]
         return returns, [success for _, success in self.recent if success is not None]
 
     def follow_up(self, parts: dict[str, Any]) -> None:
@@ -1477,7 +1510,13 @@ class Training(Run):
                 alarm = threading.Timer(GRACE_SECONDS + 1, signal.pthread_kill, (threading.get_ident(), signal.SIGTERM))
                 self.closing.callback(alarm.cancel)
                 alarm.start()
-        elif any(caller.f_code.co_name in ("call", "step_wait") for caller, _ in traceback.walk_stack(frame)):
+            return
+        callers = {caller.f_code.co_qualname for caller, _ in traceback.walk_stack(frame)}
+        if callers & {
+            "CheckedEnv.step",
+            "CheckedEnv.call",
+            "AsyncVectorEnv.step_wait",
+        }:  # and so not half way through an update
             self.check_deadline()
 
     def check_deadline(self) -> None:
@@ -1519,19 +1558,17 @@ class Training(Run):
         self.shorten(error)
 
     def conclude(self, kind: object, error: BaseException | None, trace: object) -> None:
-        never_ran = (
-            (self.in_step and not self.before) or not self.steps or (isinstance(error, BadEnv) and not self.notes)
-        )
-        worthless = isinstance(error, Exception) and never_ran and not (self.saved_at or self.result["curve"])
+        """A new run that fails at its first step, or whose env is refused before any update, leaves no folder."""
+        steps_done = self.before if self.in_step else self.steps
+        too_early = not steps_done or (isinstance(error, BadEnv) and not self.notes)
+        worthless = isinstance(error, Exception) and too_early and not (self.saved_at or self.result["curve"])
         worthless = worthless and not self.args.resume
         if worthless:
             self.closing.callback(self.discard)
         elif error:
             self.rescue(error)
         elif not self.notes and not self.args.resume:
-            notice(
-                f"warning: no update was made in {self.steps} steps, so nothing was learned; raise --total-timesteps"
-            )
+            notice(f"warning: no update was made in {self.steps} steps, so the policy is untrained")
         if isinstance(error, Exception) and self.saved_at:
             print(self.farewell(), flush=True)
         super().__exit__(kind, error, trace)
@@ -1565,16 +1602,33 @@ def set_up_torch(args: Args) -> None:
     torch.manual_seed(args.seed)
 
 
-def warm_start(args: Any, parts: dict[str, Any]) -> None:
-    """Load the networks and normalisers of another run. Its env is never made, so nothing that it names is run."""
-    file = args.init_from if args.init_from.suffix == ".pt" else args.init_from / "checkpoint.pt"
+@contextmanager
+def source_of(args: Any) -> Iterator[Path]:
+    """The file that a warm start reads. Its env is never made, so nothing that the folder names is run."""
     try:
-        source = load_args(file.parent)
-        checkpoint = restore(file, {})
+        yield args.init_from if args.init_from.suffix == ".pt" else args.init_from / "checkpoint.pt"
     except Refusal as refusal:
         raise Refusal(str(refusal).replace("--run-dir", "--init-from", 1)) from refusal.__cause__
+
+
+def in_the_units_of_its_source(args: Args) -> Args:
+    """Networks that learned from raw observations or rewards would misread scaled ones."""
+    with source_of(args) as file:
+        source = load_args(file.parent)
+    scaled = [name for name in ("normalize_obs", "normalize_rewards") if getattr(args, name, False)]
+    raw: dict[str, Any] = {name: False for name in scaled if not getattr(source, name)}
+    for name in raw:
+        notice(f"note: {flag(name)} is off, as it was in the run that --init-from names")
+    return replace(args, **raw)
+
+
+def warm_start(args: Any, parts: dict[str, Any]) -> None:
+    """Load the networks and normalisers of another run."""
+    with source_of(args) as file:
+        theirs = values_of(load_args(file.parent))
+        checkpoint = restore(file, {})
     with refusing(f"--init-from {args.init_from}"):
-        theirs, ours = values_of(source), values_of(args)
+        ours = values_of(args)
         if differing := [name for name in SHAPING if theirs.get(name) != ours.get(name)]:
             shapes = ", ".join(f"{flag(name)} is {theirs[name]} there and {ours[name]} here" for name in differing)
             raise ValueError(f"the networks differ in shape: {shapes}")

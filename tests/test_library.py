@@ -18,8 +18,10 @@ import torch
 import toy_envs
 from helpers import (
     REPLAYING,
+    ROOT,
     SCRIPTS,
     args_of,
+    assert_same_model,
     checkpoint,
     faulty,
     logged,
@@ -156,7 +158,7 @@ def test_a_changed_script_is_kept_beside_the_first(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_warm_start_acts_well_at_once_and_does_not_forget(name, tmp_path):
     flags = f"{faulty(name, 'Units-v0')} --eval-episodes 30"
-    flags += " --hidden 32 --learning-starts 300 --batch-size 32" * (name in [*REPLAYING, "apex_dqn"])
+    flags += " --hidden 32 --learning-starts 300 --batch-size 32 --gamma 0.5" * (name in [*REPLAYING, "apex_dqn"])
     first = f"{flags} --total-timesteps 3e4 --eval-every 1500 --stop-at-return 10"
     assert train(name, tmp_path / "first", first)["eval_return"] == 10
     flags += f" {faulty(name, 'Units-v0', pay=2)} --init-from {tmp_path}/first --total-timesteps 2200 --eval-every 400"
@@ -178,6 +180,15 @@ def test_a_warm_start_of_another_shape_is_refused(flags, named, tmp_path):
     with pytest.raises(SystemExit, match=f"--init-from .*{named}"):
         train("dqn_per", tmp_path / "second", f"{short('dqn_per')} {flags} --init-from {tmp_path}/first/best.pt")
     assert not (tmp_path / "second").exists()
+
+
+@pytest.mark.parametrize("name", ["a2c", "cem", "ddpg_per", "dqn_per"])
+def test_a_warm_start_from_format_1_keeps_its_units(name, tmp_path):
+    source = ROOT / "tests" / "fixtures" / "format1" / name
+    own = {key: value for key, value in settings(source).items() if key in ("env_id", "env_kwargs", "hidden")}
+    script(name).train(script(name).Args(**own, init_from=source, total_timesteps=4, run_dir=tmp_path))
+    assert_same_model(source, tmp_path)
+    assert not settings(tmp_path).get("normalize_rewards")
 
 
 def test_a_warm_start_runs_nothing_that_the_folder_names(tmp_path, monkeypatch):

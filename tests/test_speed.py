@@ -28,6 +28,6 @@ def test_every_side_is_measured_in_every_round(tmp_path):
     done = python(ROOT / "tools" / "speed.py", flags=flags)
     assert done.returncode == 0, done.stderr
     found = json.loads((tmp_path / "speed.json").read_text())
-    assert [len(rates) for sides in found["rates"].values() for rates in sides.values()] == [1] * 6
+    assert [len(rates) for sides in found["rates"].values() for rates in sides.values()] == [1] * 7
     assert [point["rows"] for point in found["scaling"]] == [200, 2000, 20_000] * 2
     assert 1 < found["scaling"][2]["memory"] < 1.3

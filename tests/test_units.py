@@ -33,6 +33,17 @@ def test_the_higher_mean_wins_even_if_it_is_a_rare_jackpot(name, prize, odds, tm
     assert script(name).load_policy(tmp_path)(np.zeros((1, 1, 1))) == 1
 
 
+def test_weight_decay_keeps_its_strength_beside_a_scaled_loss(tmp_path):
+    flags = "--hidden 32 32 --learning-starts 300 --eval-every 200 --total-timesteps 3000 --stop-at-return 10"
+    assert (
+        train("ddpg_per", tmp_path, f"{faulty('ddpg_per', 'Units-v0')} {flags} --weight-decay 0.01")["eval_return"]
+        == 10
+    )
+    saved = checkpoint(tmp_path)
+    decay = saved["critic_adam"]["param_groups"][0]["weight_decay"]
+    assert decay == pytest.approx(0.01 * saved["scales"]["of_errors"][1].item() ** 2, rel=0.1)
+
+
 def test_the_input_layer_matches_numpy_and_spares_one_hots():
     space = gym.spaces.Tuple([gym.spaces.Box(0, 9999, (2,)), gym.spaces.Discrete(2)])
     layer, rows = dqn_per.InputNorm(space, True), np.random.default_rng(0).normal(1000, 2, (100, 4))

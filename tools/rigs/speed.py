@@ -32,12 +32,12 @@ import torch
 import tyro
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
-from algos import ddpg_per, dqn_per, ppo
+from algos import ddpg_per, dqn_per, ppo, ppo_lstm
 from common import Replay
 from tools.provenance import commit, cpu
 
 Side = Callable[[], float]  # does one round's work and returns its steps per second
-Comparison = Literal["ddpg", "td3", "dqn", "ppo", "replay", "scaling"]
+Comparison = Literal["ddpg", "td3", "dqn", "ppo", "lstm", "replay", "scaling"]
 SAMPLERS = ("proportional", "lap", "rank")
 ROW = {"obs": 17, "action": 6, "reward": 1, "discount": 1, "next_obs": 17}  # float32 widths, as for Walker2d
 
@@ -128,12 +128,30 @@ def ppo_sides() -> dict[str, Side]:
     }
 
 
+def lstm_sides() -> dict[str, Side]:
+    """CartPole, 16 envs, a shared LSTM of 64 and heads of 64, rollouts of 512, 8 epochs of batches of 256."""
+
+    def theirs() -> float:
+        from sb3_contrib import RecurrentPPO
+        from stable_baselines3.common.env_util import make_vec_env
+
+        sizes = {"net_arch": [64], "lstm_hidden_size": 64, "shared_lstm": True, "enable_critic_lstm": False}
+        env = make_vec_env("CartPole-v1", n_envs=16)
+        model = RecurrentPPO("MlpLstmPolicy", env, n_steps=32, batch_size=256, n_epochs=8, policy_kwargs=sizes, seed=1)
+        model.learn(2048)
+        started = time.perf_counter()
+        model.learn(8192, reset_num_timesteps=False)
+        return 8192 / (time.perf_counter() - started)
+
+    return {"sb3-contrib": theirs, "plainrl, float32": ours(ppo_lstm, 2048, 8192, env_id="CartPole-v1")}
+
+
 def rows_of(count: int) -> dict[str, Any]:
     return {name: np.ones((count, width), np.float32) for name, width in ROW.items()}
 
 
-def full_replay(sampler: str, rows: int) -> Replay:
-    replay, rng = Replay(rows, sampler, seed=0), np.random.default_rng(0)
+def full_replay(sampler: str, rows: int, half_life: int | None = None) -> Replay:
+    replay, rng = Replay(rows, sampler, seed=0, half_life=half_life), np.random.default_rng(0)
     while len(replay) < rows:
         replay.add(errors=rng.lognormal(size=min(rows, 10_000)), **rows_of(min(rows, 10_000)))
     return replay
@@ -196,12 +214,13 @@ def compare(name: str, sides: dict[str, Side], rounds: int) -> dict[str, list[fl
     for label, own in rates.items():
         ratio = np.divide(own, next(iter(rates.values())))
         spread = f"{np.median(ratio):.2f}x ({ratio.min():.2f} to {ratio.max():.2f})"
-        print(f"{name:7}{label:24}{np.median(own):8.0f} steps/s  {spread}", flush=True)
+        print(f"{name:7}{label:30}{np.median(own):8.0f} steps/s  {spread}", flush=True)
     return rates
 
 
 def main(args: Args) -> None:
-    needs = {"cpprb" if name == "replay" else "stable_baselines3" for name in args.only if name != "scaling"}
+    peers = {"replay": "cpprb", "lstm": "sb3_contrib"}
+    needs = {peers.get(name, "stable_baselines3") for name in args.only if name != "scaling"}
     if not all(importlib.util.find_spec(library) for library in needs):
         sys.exit('error: this needs the bench extra: in the plainrl folder, pip install ".[bench]"')
     if hasattr(os, "sched_setaffinity"):  # JAX has no setting for one thread
@@ -212,14 +231,18 @@ def main(args: Args) -> None:
         "td3": partial(actor_critic_sides, "TD3"),
         "dqn": dqn_sides,
         "ppo": ppo_sides,
+        "lstm": lstm_sides,
         "replay": lambda: (
             {"cpprb": cpprb_replay(args.rows)}
             | {f"plainrl, {sampler}": our_replay(full_replay(sampler, args.rows)) for sampler in SAMPLERS}
+            | {"plainrl, lap with a half-life": our_replay(full_replay("lap", args.rows, half_life=7_000))}
         ),
     }
     installed = {package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()}
     versions = {
-        name: installed[name] for name in ("torch", "stable-baselines3", "sbx-rl", "cpprb") if name in installed
+        name: installed[name]
+        for name in ("torch", "stable-baselines3", "sb3-contrib", "sbx-rl", "cpprb")
+        if name in installed
     }
     command = shlex.join(["python", "tools/rigs/speed.py", "--only", *args.only])
     command += f" --rounds {args.rounds} --rows {args.rows}"
