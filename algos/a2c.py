@@ -280,7 +280,7 @@ class InputNorm(nn.Module):
         self.measured = from_a_box(space)
         self.active = active and bool(self.measured.any())
         if self.active:
-            self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
+            self.count = nn.Buffer(torch.zeros(()))
             self.mean = nn.Buffer(torch.zeros(len(self.measured)))
             self.std = nn.Buffer(torch.ones(len(self.measured)))
 

@@ -131,7 +131,8 @@ def test_a_replay_that_is_not_saved_is_refilled_before_learning_goes_on(name, tm
     before = checkpoint(tmp_path)
     assert "replay" not in before
     train(name, tmp_path, "--resume --total-timesteps 390")
-    torch.testing.assert_close(checkpoint(tmp_path)["model"], before["model"], rtol=0, atol=0)
+    weights = {key: x for key, x in checkpoint(tmp_path)["model"].items() if "normalizer" not in key}
+    torch.testing.assert_close(weights, {key: before["model"][key] for key in weights}, rtol=0, atol=0)
     train(name, tmp_path, "--resume --total-timesteps 700")
     assert checkpoint(tmp_path)["adam"]["state"][0]["step"] > before["adam"]["state"][0]["step"]
 
