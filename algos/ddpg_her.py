@@ -426,7 +426,7 @@ class GoalEnv:
     def for_each_row(self, compute: Callable, achieved: np.ndarray, goal: np.ndarray) -> np.ndarray:
         """In one call if the env answers a batch with a batch; many are written for one row only."""
         if len(goal) > max(1, math.prod(self.goal.shape)):  # or an answer by dimension could pass for one by row
-            with suppress(ValueError, TypeError):
+            with suppress(Exception):  # a real fault comes up again below
                 if np.size(answers := compute(achieved, goal, np.array([{}] * len(goal)))) == len(goal):
                     return np.ravel(answers)
         rows = zip(achieved, goal, strict=True)
