@@ -428,30 +428,40 @@ def legal(values: Any, mask: Any) -> Any:
 
 
 class InputNorm(nn.Module):
-    """Standardises each number from a Box by all that it has observed. One-hots and images pass as they are."""
+    """Standardises each number from a Box by all that it has observed. One-hots and images pass as they are.
 
-    def __init__(self, space: gym.Space, active: bool) -> None:
+    If `gentle`, a number is moved only as far as a mean within -1 to 1 and a spread of 0.1 to 3. Where an env's
+    units are sensible already they carry a hint of what matters, and a plain policy gradient explores by it.
+    """
+
+    def __init__(self, space: gym.Space, active: bool, gentle: bool = False) -> None:
         super().__init__()
+        self.gentle = gentle
         self.measured = from_a_box(space)
         self.active = active and bool(self.measured.any())
         if self.active:
             self.count = nn.Buffer(torch.zeros(()))
-            self.mean = nn.Buffer(torch.zeros(len(self.measured)))
-            self.std = nn.Buffer(torch.ones(len(self.measured)))
+            self.moments = nn.Buffer(torch.zeros(2, len(self.measured)))  # the mean and the standard deviation
+            self.shift = nn.Buffer(torch.zeros(len(self.measured)))
+            self.scale = nn.Buffer(torch.ones(len(self.measured)))
 
     def observe(self, rows: Any) -> None:
         if not self.active:
             return
         rows = np.asarray(rows, float)
-        mean, std = self.mean.cpu().numpy(), self.std.cpu().numpy().astype(float)
+        mean, std = self.moments.cpu().numpy().astype(float)
         share = len(rows) / int(self.count.add_(len(rows)))
-        shift = rows.mean(axis=0) - mean
-        variance = (1 - share) * std**2 + share * rows.var(axis=0) + share * (1 - share) * shift**2
-        self.mean.copy_(torch.from_numpy(np.where(self.measured, mean + share * shift, 0)))
-        self.std.copy_(torch.from_numpy(np.where(self.measured, np.sqrt(variance).clip(1e-8), 1)))
+        gap = rows.mean(axis=0) - mean
+        mean += share * gap
+        std = np.sqrt((1 - share) * std**2 + share * rows.var(axis=0) + share * (1 - share) * gap**2).clip(1e-8)
+        scale = std / std.clip(0.1, 3) if self.gentle else std
+        shift = mean - scale * mean.clip(-1, 1) if self.gentle else mean
+        self.moments.copy_(torch.from_numpy(np.array([mean, std])))
+        self.shift.copy_(torch.from_numpy(np.where(self.measured, shift, 0)))
+        self.scale.copy_(torch.from_numpy(np.where(self.measured, scale, 1)))
 
     def forward(self, obs: Tensor) -> Tensor:
-        return ((obs - self.mean) / self.std).clamp(-10, 10) if self.active else obs
+        return ((obs - self.shift) / self.scale).clamp(-10, 10) if self.active else obs
 
 
 def from_a_box(space: Any) -> np.ndarray:

@@ -172,7 +172,7 @@ def test_a_warm_start_acts_well_at_once_and_does_not_forget(name, tmp_path):
     ("flags", "named"),
     [
         ("--hidden 8", r"--hidden is \(16,\) there and \(8,\) here"),
-        ("--env-id CartPole-v1 --env-kwargs {}", r"\(2,\) there and \(4,\) here"),
+        ("--env-id CartPole-v1 --env-kwargs {}", r"\(2, 2\) there and \(2, 4\) here"),
     ],
 )
 def test_a_warm_start_of_another_shape_is_refused(flags, named, tmp_path):

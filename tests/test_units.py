@@ -54,6 +54,13 @@ def test_the_input_layer_matches_numpy_and_spares_one_hots():
     np.testing.assert_allclose(layer(torch.from_numpy(rows)), expected, atol=1e-3)
 
 
+def test_a_gentle_input_layer_moves_only_what_is_out_of_range():
+    layer = dqn_per.InputNorm(gym.spaces.Box(0, 9999, (3,)), True, gentle=True)
+    rows = np.array([[-1.5, 5000, -1e-4], [2.5, 9000, 1e-4]])
+    layer.observe(rows)
+    np.testing.assert_allclose(layer(torch.from_numpy(rows)), [[-1.5, 1 - 3, -0.1], [2.5, 1 + 3, 0.1]], atol=1e-5)
+
+
 def test_the_reward_scale_leaves_out_zeros():
     scales = dqn_per.RewardScale(True)
     for reward in (0, 1, 0, -7, 0):
