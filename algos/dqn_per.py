@@ -831,7 +831,7 @@ def single(value: Any, what: str) -> Any:
 
 
 def observation_check(space: Any) -> Callable[[Any], None]:
-    """Refuses what would otherwise be misread in silence. A Box's bounds are often wrong, and nothing relies on them."""
+    """Refuses what would be misread in silence. A Box's bounds are often wrong, and nothing relies on them."""
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
         return partial(check_parts, space, {key: observation_check(space[key]) for key in keys})

@@ -192,7 +192,7 @@ def test_sac_joins_an_image_and_a_vector(tmp_path):
 
 
 def test_bootstrapped_heads_explore_deeper_than_epsilon_greedy(tmp_path):
-    """A short chain, to be quick; benchmarks.md has the long one."""
+    """A short chain, to be quick."""
     flags = (
         """--env-id toy_envs:Chain-v0 --env-kwargs '{"length": 18}' --gamma 0.9 --eval-every 1000 --stop-at-return 10"""
     )
