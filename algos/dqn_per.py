@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "filelock", "gymnasium>=1.2,<2", "imageio", "mujoco>=3.3,<5", "numpy>=2.2", "pydantic>=2", "tensorboard",
+#     "filelock", "gymnasium>=1.2,<2", "imageio", "mujoco>=3.3,<5", "numpy>=2.2", "pydantic>=2.7", "tensorboard",
 #     "torch>=2.10", "tqdm", "tyro>=1",
 # ]
 # ///
