@@ -2283,4 +2283,5 @@ def meet(rendezvous: str, rank: int, size: int) -> None:
 
 
 if __name__ == "__main__":
+    Args.__annotations__ = get_type_hints(Args, globals(), include_extras=True)  # tyro cannot, under cProfile
     train(tyro.cli(Args))

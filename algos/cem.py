@@ -1398,4 +1398,5 @@ def warm_start(args: Any, parts: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
+    Args.__annotations__ = get_type_hints(Args, globals(), include_extras=True)  # tyro cannot, under cProfile
     train(tyro.cli(Args))

@@ -1837,4 +1837,5 @@ Classic DDPG+PER:
 """
 
 if __name__ == "__main__":
+    Args.__annotations__ = get_type_hints(Args, globals(), include_extras=True)  # tyro cannot, under cProfile
     train(tyro.cli(Args))

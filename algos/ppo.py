@@ -1677,4 +1677,5 @@ def judge(
 
 
 if __name__ == "__main__":
+    Args.__annotations__ = get_type_hints(Args, globals(), include_extras=True)  # tyro cannot, under cProfile
     train(tyro.cli(Args))

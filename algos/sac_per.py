@@ -1907,4 +1907,5 @@ Textbook SAC:
 """
 
 if __name__ == "__main__":
+    Args.__annotations__ = get_type_hints(Args, globals(), include_extras=True)  # tyro cannot, under cProfile
     train(tyro.cli(Args))

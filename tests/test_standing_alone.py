@@ -72,6 +72,12 @@ def test_a_copy_runs_in_an_empty_folder_on_an_env_in_the_working_directory(name,
     assert float(played.stdout.split()[-1]) == float(trained.stdout.split()[-1])
 
 
+def test_a_script_runs_under_the_profiler(tmp_path):
+    flags = f"{short('ddpg_per')} --run-dir run"
+    done = python("-m", "cProfile", "-o", "profile", ROOT / "algos" / "ddpg_per.py", flags=flags, cwd=tmp_path)
+    assert (tmp_path / "run" / "result.json").exists(), done.stderr
+
+
 def test_the_scripts_run_from_a_wheel(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info"))
