@@ -16,7 +16,7 @@ strategy), and the env's `compute_reward` and `compute_terminated` say what the 
 
     y        = r(achieved, g') + discount * min_i Q_i'(s', g', mu'(s', g') + noise)
     critics  minimise the mean of w * loss(Q_i(s, g', a) - y)
-    actor    maximises the mean of Q_1(s, g', mu(s, g'))
+    actor    maximises the mean of Q_1(s, g', mu(s, g')) - action_penalty * mu(s, g')^2
 
 A row is relabelled afresh each time that it is drawn. Its priority is its error under the goal that it last had,
 so it stands for how hard the step was to predict for some goal, and not for the next one drawn. An episode joins the
@@ -96,7 +96,7 @@ class Args:
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 for hidden layers of 256 up, on CPUs with it
 
     # DDPG
-    gamma: Fraction = 0.95  # discount per step
+    gamma: Fraction = 0.98  # discount per step
     actor_lr: Positive = 1e-3  # Adam's step size for the actor
     critic_lr: Positive = 1e-3  # Adam's step size for the critics
     final_lr_scale: Fraction = 0.1  # the step sizes fall linearly to this fraction; 1 keeps them
@@ -105,13 +105,13 @@ class Args:
     weight_decay: NonNegative = 0.0  # L2 penalty on the critics, added to the gradient (not AdamW's kind)
     max_grad_norm: NonNegative = 0.0  # clip each optimizer's gradient to this norm; 0 is off
     tau: Fraction = 0.02  # how far the targets move towards the networks at each actor update
-    batch_size: Count = 128  # rows in each update
+    batch_size: Count = 256  # rows in each update
     learning_starts: Whole = 1_000  # steps of random actions before the first update
     train_every: Count = 2  # steps between rounds of updates
     updates_per_train: Count = 1  # updates in each round
 
     # TD3
-    num_critics: Count = 2  # the target takes the lowest value: 1 is DDPG, 2 is TD3
+    num_critics: Count = 1  # the target takes the lowest value: 1 is DDPG, 2 is TD3
     policy_delay: Count = 2  # critic updates per actor update; 1 is off
     target_noise: NonNegative = 0.1  # standard deviation of the noise on the target's action; 0 is off
     target_noise_clip: NonNegative = 0.5  # the limit of that noise
@@ -140,6 +140,8 @@ class Args:
 
     # HER
     relabel: Fraction = 0.8  # the share of a batch that gets a goal from its own future; 0 is off
+    random_actions: Fraction = 0.2  # the share of steps that take a random action
+    action_penalty: NonNegative = 0.15  # on the squared action, or the actor drifts off while Q is still flat
 
     init_from: Folder | None = None  # a run's folder, or its best.pt: begin with what it learned
 
@@ -246,10 +248,12 @@ def critic_loss(nets: Networks, rows: dict[str, Tensor], args: Any, error_unit: 
     return loss, (values.detach() - target).abs().amax(dim=0)
 
 
-def actor_loss(nets: Networks, obs: Tensor, saturation_penalty: float) -> Tensor:
-    """-Q_1(s, mu(s)). The gradient flows through the critic's action input into the actor."""
+def actor_loss(nets: Networks, obs: Tensor, saturation_penalty: float, action_penalty: float = 0.0) -> Tensor:
+    """-Q_1(s, mu(s)) and two penalties. The gradient flows through the critic's action input into the actor."""
     unsquashed = nets.actor(obs)
-    value = nets.critics[0](torch.cat([obs, unsquashed.tanh()], dim=-1)).mean()
+    action = unsquashed.tanh()
+    value = nets.critics[0](torch.cat([obs, action], dim=-1)).mean()
+    value = value - action_penalty * action.square().mean()
     # Beyond +-1.5 the tanh is flat, and an action pinned at its limit would stay there.
     return -value + F.softshrink(unsquashed, 1.5).square().sum(dim=-1).mean() * saturation_penalty
 
@@ -286,12 +290,12 @@ def train(args: Args, env_fn: EnvFn | None = None, on_eval: OnEval | None = None
                 env.reset()
                 noise = np.zeros(actions)
 
-            # Act: at random to begin with, then by the actor with noise.
+            # Act: at random to begin with and now and then, otherwise by the actor with noise.
             obs = env.obs
-            if args.normalize_obs:
-                normalizer.observe(obs[None])
+            if args.normalize_obs:  # both goals get one scale, or a relabelled goal could stand out from a real one
+                normalizer.observe(np.stack([obs, goals.swapped(obs)]))
             warming_up = step <= args.learning_starts and not args.init_from
-            if warming_up:
+            if warming_up or run.rng.random() < args.random_actions:
                 action = run.rng.uniform(-1, 1, actions).astype(np.float32)
             else:
                 noise = next_noise(noise, args.noise_theta if args.noise == "ou" else 1.0, args.noise_sigma, run.rng)
@@ -323,7 +327,7 @@ def train(args: Args, env_fn: EnvFn | None = None, on_eval: OnEval | None = None
 
                 if update % args.policy_delay == 0:
                     with train_mode(nets.actor):
-                        loss = actor_loss(nets, rows["obs"], args.saturation_penalty)
+                        loss = actor_loss(nets, rows["obs"], args.saturation_penalty, args.action_penalty)
                     run.note({"loss/actor": descend(actor_adam, loss, args.max_grad_norm)})
                     soft_update(targets, online, args.tau)
     return run.result
@@ -413,6 +417,12 @@ class GoalEnv:
         self.achieved = places["achieved_goal"]
         self.desired = places["desired_goal"]
         self.checked: Any = env
+
+    def swapped(self, obs: np.ndarray) -> np.ndarray:
+        """A copy with the achieved and the desired goal in each other's place."""
+        other = obs.copy()
+        other[self.achieved], other[self.desired] = obs[self.desired], obs[self.achieved]
+        return other
 
     def outcome(self, achieved: np.ndarray, goal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The reward of each row, and whether it terminates."""

@@ -3,7 +3,8 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import args_of, short, train
+import torch
+from helpers import args_of, checkpoint, short, train
 
 from algos import ddpg_her as her
 
@@ -47,6 +48,23 @@ def test_goals_come_from_later_in_the_episode_across_the_wrap(sampler, capacity,
     assert (goal // 100 == achieved // 100)[new].all() and set((goal - achieved)[new]) == set(range(min(7, capacity)))
     assert (rows["reward"] == np.where(goal == achieved, 5, -1)).all()
     assert (rows["discount"] == np.where(goal == achieved, 0, 0.5)).all()
+
+
+def test_both_goals_are_standardised_alike(tmp_path):
+    """Clock's own goal never varies, so by its spread alone every relabelled goal would be clipped."""
+    her.train(args_of("ddpg_her", tmp_path, f"{short('ddpg_her')} --env-kwargs {{}}"), Clock)
+    normalizer = her.Normalizer(3)
+    normalizer.load_state_dict(checkpoint(tmp_path)["normalizer"])
+    achieved, desired, _ = normalizer(np.array([2000.0, 2000.0, 0.0]))
+    assert 0 < achieved < 2 and desired == pytest.approx(achieved)
+
+
+def test_the_action_penalty_is_the_mean_squared_action():
+    nets = her.Networks(her.Args(hidden=(4,)), her.ReachPoint())
+    nets.actor.layers[-1].weight.data.zero_()
+    nets.actor.layers[-1].bias.data = torch.tensor([0.5, -0.5, 0.0]).atanh()
+    plain, penalised = (her.actor_loss(nets, torch.ones(2, 9), 0.0, penalty).item() for penalty in (0.0, 3.0))
+    assert penalised - plain == pytest.approx(0.5)
 
 
 def test_hindsight_reaches_a_sparse_goal(tmp_path):
