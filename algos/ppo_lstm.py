@@ -85,20 +85,20 @@ class Args:
 
     # The rollout
     num_envs: Count = 16  # envs stepped together
-    rollout_steps: Count = 512  # steps in each rollout, rounded up to a multiple of --num-envs
+    rollout_steps: Count = 2048  # steps in each rollout, rounded up to a multiple of --num-envs
     normalize_obs: bool = True  # standardise observations by their running mean and variance
     normalize_rewards: bool = True  # divide rewards by the running standard deviation of the discounted return
 
     # PPO and GAE
     lstm_size: Count = 64  # units of memory
     hidden: Layers = (64,)  # layer sizes of the actor and of the critic, after the LSTM
-    gamma: Fraction = 0.98  # discount per step
-    gae_lambda: Fraction = 0.9  # 0 trusts the critic after one step, 1 only at the end of the rollout
+    gamma: Fraction = 0.99  # discount per step
+    gae_lambda: Fraction = 0.95  # 0 trusts the critic after one step, 1 only at the end of the rollout
     clip_range: Positive = 0.2  # how far the probability ratio can move from 1 and still gain
     entropy_coef: NonNegative = 0.0  # weight of the bonus for staying random
     epochs: Count = 8  # passes over each rollout
     batch_size: Count = 256  # steps in each update, on average: sequences are not split
-    lr: Positive = 2e-3  # Adam's step size
+    lr: Positive = 1e-3  # Adam's step size
     max_grad_norm: NonNegative = 0.5  # clip each optimizer's gradient to this norm; 0 is off
     final_lr_scale: Fraction = 0.05  # the step size falls linearly to this fraction; 1 keeps it
     anneal_steps: Count | None = None  # it gets there at this step; None is the run's first --total-timesteps

@@ -129,7 +129,7 @@ def ppo_sides() -> dict[str, Side]:
 
 
 def lstm_sides() -> dict[str, Side]:
-    """CartPole, 16 envs, a shared LSTM of 64 and heads of 64, rollouts of 512, 8 epochs of batches of 256."""
+    """CartPole, 16 envs, a shared LSTM of 64 and heads of 64, rollouts of 2,048, 8 epochs of batches of 256."""
 
     def theirs() -> float:
         from sb3_contrib import RecurrentPPO
@@ -137,7 +137,7 @@ def lstm_sides() -> dict[str, Side]:
 
         sizes = {"net_arch": [64], "lstm_hidden_size": 64, "shared_lstm": True, "enable_critic_lstm": False}
         env = make_vec_env("CartPole-v1", n_envs=16)
-        model = RecurrentPPO("MlpLstmPolicy", env, n_steps=32, batch_size=256, n_epochs=8, policy_kwargs=sizes, seed=1)
+        model = RecurrentPPO("MlpLstmPolicy", env, n_steps=128, batch_size=256, n_epochs=8, policy_kwargs=sizes)
         model.learn(2048)
         started = time.perf_counter()
         model.learn(8192, reset_num_timesteps=False)
