@@ -14,13 +14,14 @@ How it differs from ddpg_per.py: an episode that missed its goal g still shows h
 rows of a batch get a new goal g', one that was achieved at that step or later in the same episode (the "future"
 strategy), and the env's `compute_reward` and `compute_terminated` say what the step would then have brought:
 
-    y        = r(achieved, g') + discount * min_i Q_i'(s', g', mu'(s', g') + noise)
+    y        = r(achieved, g') + discount * min_i Q_i'(s', g', mu'(s', g') + noise), clipped to the possible returns
     critics  minimise the mean of w * loss(Q_i(s, g', a) - y)
     actor    maximises the mean of Q_1(s, g', mu(s, g')) - action_penalty * mu(s, g')^2
 
 A row is relabelled afresh each time that it is drawn. Its priority is its error under the goal that it last had,
-so it stands for how hard the step was to predict for some goal, and not for the next one drawn. An episode joins the
-replay when it ends, so all of a row's future is held for as long as the row is. Targets span one step.
+so it stands for how hard the step was to predict for some goal, and not for the next one drawn. The rare goal that
+teaches something therefore has to count through a squared loss. An episode joins the replay when it ends, so all of
+a row's future is held for as long as the row is. Targets span one step.
 
 HER: Andrychowicz et al. 2017, arXiv:1707.01495. For the rest see ddpg_per.py. `compute_reward` is given batches, and
 an empty info for each row; without `compute_terminated` a relabelled row never terminates.
@@ -126,7 +127,7 @@ class Args:
     buffer_size: Count = 1_000_000  # rows kept
     alpha: Fraction | None = None  # strength of prioritizing; None is 0.6 for proportional, 0.7 rank, 0.4 lap
     beta: Fraction | None = None  # first exponent of the importance weights; None is 0.4 for proportional, 0.5 rank
-    loss: Literal["mse", "huber"] | None = None  # of the TD errors; None is huber for lap, otherwise mse
+    loss: Literal["mse", "huber"] = "mse"  # of the TD errors, for lap too: no priority makes up for huber's flattening
     priority_eps: NonNegative = 1e-6  # proportional: added to each |error|
     min_priority: Positive | None = None  # lap's floor and the Huber threshold, in the env's units; None is 1
     resort_every: Count | None = None  # rank: updates between sorts of the heap; None is one per 1000 rows
@@ -142,6 +143,7 @@ class Args:
     relabel: Fraction = 0.8  # the share of a batch that gets a goal from its own future; 0 is off
     random_actions: Fraction = 0.2  # the share of steps that take a random action
     action_penalty: NonNegative = 0.15  # on the squared action, or the actor drifts off while Q is still flat
+    clip_targets: bool = True  # keep y within what the rewards so far could add up to, or Q climbs beyond it
 
     init_from: Folder | None = None  # a run's folder, or its best.pt: begin with what it learned
 
@@ -211,6 +213,23 @@ def relabelled(batch: Batch, replay: Replay, env: GoalEnv, rng: np.random.Genera
     return batch
 
 
+class ReturnRange(nn.Module):
+    """The least and the most that a return could be: the worst or the best reward so far, at every step or at none."""
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.rewards = nn.Buffer(torch.zeros(2, dtype=torch.float64))
+
+    def observe(self, rewards: np.ndarray) -> None:
+        worst, best = self.rewards.tolist()
+        self.rewards.numpy()[:] = min(worst, rewards.min()), max(best, rewards.max())
+
+    def over(self, scale: float) -> list[float]:
+        """The two limits, for rewards that are divided by `scale`."""
+        return (self.rewards / scale / (1 - self.gamma)).nan_to_num(posinf=math.inf, neginf=-math.inf).tolist()
+
+
 def q_values(critics: nn.ModuleList, obs: Tensor, action: Tensor) -> Tensor:
     """Q_i(s, a), of shape (critics, batch)."""
     pair = torch.cat([obs, action], dim=-1)
@@ -235,7 +254,9 @@ def td_loss(values: Tensor, target: Tensor, weights: Tensor, loss: str | None, t
     return (weights * losses).mean(dim=-1)
 
 
-def critic_loss(nets: Networks, rows: dict[str, Tensor], args: Any, error_unit: float = 1.0) -> tuple[Tensor, Tensor]:
+def critic_loss(
+    nets: Networks, rows: dict[str, Tensor], args: Any, error_unit: float = 1.0, limits: Sequence[float] | None = None
+) -> tuple[Tensor, Tensor]:
     """The critics' summed loss, and each row's error for its priority. rows["noise"] is standard normal."""
     with torch.no_grad():
         # Noise on the next action keeps the actor from exploiting a narrow, false peak in Q.
@@ -243,6 +264,8 @@ def critic_loss(nets: Networks, rows: dict[str, Tensor], args: Any, error_unit: 
         next_action = (nets.target_actor(rows["next_obs"]).tanh() + noise).clamp(-1, 1)
         next_values = q_values(nets.target_critics, rows["next_obs"], next_action)
         target = td_target(rows["reward"], rows["discount"], next_values)
+        if limits:
+            target = target.clamp(*limits)
     values = q_values(nets.critics, rows["obs"], rows["action"])
     loss = td_loss(values, target, rows["weights"], args.loss, args.min_priority * error_unit).sum()
     return loss, (values.detach() - target).abs().amax(dim=0)
@@ -279,8 +302,9 @@ def train(args: Args, env_fn: EnvFn | None = None, on_eval: OnEval | None = None
         replay = make_replay(args, run.rng, row_bytes=4 * (2 * inputs + actions + 4))
         normalizer = Normalizer(inputs)
         scales = Scales(args)
+        returns = ReturnRange(args.gamma)
         adams = {"actor_adam": actor_adam, "critic_adam": critic_adam}
-        run.keep(model=nets, normalizer=normalizer, scales=scales, replay=replay, **adams)
+        run.keep(model=nets, normalizer=normalizer, scales=scales, returns=returns, replay=replay, **adams)
 
         window = NStepWindow(1, args.gamma)
         online = nets.online
@@ -319,8 +343,10 @@ def train(args: Args, env_fn: EnvFn | None = None, on_eval: OnEval | None = None
                 batch = relabelled(replay.sample(args.batch_size, beta_at(step, args)), replay, goals, run.rng, args)
                 rows = normalized_rows(batch, normalizer, scales, args.device)
                 rows["noise"] = standard_normal(rows["action"], run.rng)
+                returns.observe(batch.data["reward"])
+                limits = returns.over(scales.reward) if args.clip_targets else None
                 with train_mode(nets.critics):
-                    loss, errors = critic_loss(nets, rows, args, scales.error)
+                    loss, errors = critic_loss(nets, rows, args, scales.error, limits)
                 run.note({"loss/critic": descend(critic_adam, loss, args.max_grad_norm)}, batch)
                 scales.observe_errors(errors)
                 replay.update(batch.ids, errors.cpu().numpy() / scales.error)
@@ -350,7 +376,6 @@ def derived_defaults(args: Args) -> Iterator[tuple[str, Any]]:
     yield "anneal_steps", args.total_timesteps
     yield "alpha", DEFAULT_ALPHA[args.replay]
     yield "beta", DEFAULT_BETA[args.replay]
-    yield "loss", "huber" if args.replay == "lap" else "mse"
 
 
 def unrecorded_settings(recorded: dict[str, Any]) -> dict[str, Any]:

@@ -67,6 +67,30 @@ def test_the_action_penalty_is_the_mean_squared_action():
     assert penalised - plain == pytest.approx(0.5)
 
 
+@pytest.mark.parametrize(
+    ("gamma", "rewards", "limits"),
+    [(0.5, [-1, -3], [-3, 0]), (0.75, [2, -1, 1], [-2, 4]), (1.0, [-1, 0], [-np.inf, 0]), (1.0, [1], [0, np.inf])],
+)
+def test_returns_range_over_the_rewards_so_far(gamma, rewards, limits):
+    returns = her.ReturnRange(gamma)
+    for reward in rewards:
+        returns.observe(np.float32([reward]))
+    assert returns.over(2.0) == limits
+
+
+@pytest.mark.parametrize(("value", "limits", "error"), [(10, None, 6), (10, [-2, 0], 10), (-10, [-2, 0], 8)])
+def test_a_target_is_clipped_to_the_limits(value, limits, error):
+    """Q is `value` everywhere, so y is -1 + value / 2 before the clip."""
+    args = her.Args(hidden=(4,))
+    nets = her.Networks(args, her.ReachPoint())
+    for critic in (*nets.critics, *nets.target_critics):
+        critic.layers[-1].weight.data.zero_()
+        critic.layers[-1].bias.data.fill_(value)
+    rows = dict.fromkeys(("obs", "next_obs"), torch.ones(1, 9)) | dict.fromkeys(("action", "noise"), torch.ones(1, 3))
+    rows |= {"reward": -torch.ones(1), "discount": torch.tensor([0.5]), "weights": torch.ones(1)}
+    assert her.critic_loss(nets, rows, args, 1.0, limits)[1].item() == error
+
+
 def test_hindsight_reaches_a_sparse_goal(tmp_path):
     flags = "--hidden 64 64 --total-timesteps 15000 --eval-every 1000 --stop-at-return -15"
     assert train("ddpg_her", tmp_path, flags)["eval_success"] >= 0.8
