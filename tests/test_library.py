@@ -49,7 +49,7 @@ def test_defaults_follow_their_fields_through_replace(name):
     uniform = script(name).Args(replay="uniform", total_timesteps=100)
     rank = dataclasses.replace(pickle.loads(pickle.dumps(uniform)), replay="rank", total_timesteps=500)
     assert (uniform.alpha, rank.alpha, rank.beta, rank.anneal_steps) == (0, 0.7, 0.5, 500)
-    assert dataclasses.replace(rank, replay="lap").loss == "huber"
+    assert dataclasses.replace(rank, replay="lap").loss == ("mse" if name == "ddpg_her" else "huber")
     chosen = dataclasses.replace(rank, alpha=0.7, loss="mse")
     assert (
         dataclasses.asdict(dataclasses.replace(chosen, replay="lap")).items() >= {"alpha": 0.7, "loss": "mse"}.items()
