@@ -1070,7 +1070,7 @@ def borrowed_globals() -> Iterator[None]:
 SAVE_SECONDS = 300  # the most that a kill can cost
 GRACE_SECONDS = 5  # after a signal, for the episode or the evaluation to end
 SHAPING = ["hidden", "critic_hidden", "head_hidden", "num_heads", "num_critics", "lstm_size", "dueling", "bins"]
-SHAPING += ["layer_norm", "normalize_obs"]  # which a warm start must share with its source
+SHAPING += ["layer_norm", "normalize_obs", "actor_norm", "average_actor"]  # a warm start shares these with its source
 SECOND_ENV = "If only one can be open at a time, pass --eval-episodes 0, and --num-envs 1 where there is such a flag"
 
 
@@ -1369,11 +1369,12 @@ def source_of(args: Any) -> Iterator[Path]:
 
 
 def in_the_units_of_its_source(args: Args) -> Args:
-    """Networks that learned from raw observations or rewards would misread scaled ones."""
+    """Networks that learned from raw observations or rewards would misread scaled ones, and cannot gain layers."""
     with source_of(args) as file:
         source = load_args(file.parent)
-    scaled = [name for name in ("normalize_obs", "normalize_rewards") if getattr(args, name, False)]
-    raw: dict[str, Any] = {name: False for name in scaled if not getattr(source, name)}
+    switches = ("normalize_obs", "normalize_rewards", "actor_norm", "average_actor")
+    on = [name for name in switches if getattr(args, name, False)]
+    raw: dict[str, Any] = {name: False for name in on if not getattr(source, name)}
     for name in raw:
         notice(f"note: {flag(name)} is off, as it was in the run that --init-from names")
     return replace(args, **raw)

@@ -15,14 +15,14 @@ drawn by priority with importance weights w, and with ' marking a slowly followi
     y        = r / scale + discount * min_i Q_i'(s', mu'(s') + noise)
     scale    = max(std G, max |G| / 5), over every step's running return G = gamma G + r
     critics  minimise the mean of w * loss(Q_i(s, a) - y)
-    actor    maximises the mean of Q_1(s, mu(s)); its target mu' is steadier, and is what gets evaluated
-    priority comes from max_i |Q_i(s, a) - y|, the worse critic's error, over the recent mean of that
+    actor    maximises the mean of Q_1(s, mu(s)); an average of its recent weights is what gets evaluated
+    priority comes from max_i |Q_i(s, a) - y|, the worse critic's error, over the recent mean of that; it fades with age
 
 DDPG: Lillicrap et al. 2016, arXiv:1509.02971. TD3: Fujimoto et al. 2018, arXiv:1802.09477.
 PER: Schaul et al. 2016, arXiv:1511.05952. LAP: Fujimoto et al. 2020, arXiv:2007.06049.
 Each addition has a flag, and the papers' own settings are at the end of this file. With no flag to undo it: the action
-enters a critic at its first layer, there is no batch norm, layers start as PyTorch makes them, and n-step returns are
-not corrected for the policy having changed. --resume is exact on a CPU if a seeded reset determines the env.
+enters a critic at its first layer, there is no batch norm, hidden layers start as PyTorch makes them, and n-step
+returns are not corrected for a changed policy. --resume is exact on a CPU if a seeded reset determines the env.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ from common import DEFAULT_ALPHA, DEFAULT_BETA, Batch, NStepWindow, Replay
 class Args:
     """DDPG with prioritized experience replay. Counts of steps accept 1e6.
 
-    With both --no-layer-norm and --no-normalize-obs, each switch whose default is None is off unless it is named.
+    With both --no-layer-norm and --no-normalize-obs, the last group of switches and the half-life are off unless named.
     """
 
     env_id: str = "Pendulum-v1"  # a Gymnasium id, or my_module:MyEnv-v0
@@ -95,7 +95,7 @@ class Args:
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 for hidden layers of 256 up, on CPUs with it
 
     # DDPG
-    gamma: Fraction = 0.99  # discount per step
+    gamma: Fraction | None = None  # discount per step; None is 0.995, or 0.99 where those switches are off
     n_step: Count = 3  # rewards summed before the target bootstraps
     actor_lr: Positive = 1e-3  # Adam's step size for the actor
     critic_lr: Positive = 1e-3  # Adam's step size for the critics
@@ -104,11 +104,11 @@ class Args:
     saturation_penalty: NonNegative | None = None  # against a flat tanh; None is 0.001, or 0.1 on raw rewards
     weight_decay: NonNegative = 0.0  # L2 penalty on the critics, added to the gradient (not AdamW's kind)
     max_grad_norm: NonNegative = 0.0  # clip each optimizer's gradient to this norm; 0 is off
-    tau: Fraction = 0.02  # how far the targets move towards the networks at each actor update
+    tau: Fraction = 0.05  # how far the targets move towards the networks at each actor update
     batch_size: Count = 128  # rows in each update
     learning_starts: Whole = 3_000  # steps of random actions before the first update
     pretrain_updates: Whole = field(default=0, kw_only=True)  # extra updates on those steps, before the actor acts
-    train_every: Count = 2  # steps between rounds of updates
+    train_every: Count = 4  # steps between rounds of updates
     updates_per_train: Count = 1  # updates in each round
 
     # TD3
@@ -132,12 +132,14 @@ class Args:
     min_priority: Positive | None = None  # lap's floor and the Huber threshold, in the env's units; None is 1
     resort_every: Count | None = None  # rank: updates between sorts of the heap; None is one per 1000 rows
     weight_norm: Literal["batch", "replay"] = "batch"  # divide the weights by the largest in the batch or the replay
-    half_life: Count | None = None  # a row's chance halves with each this many newer rows, down to a tenth; not rank
+    half_life: Whole | None = None  # this many newer rows halve a row's chance, to a tenth; None is 7000 for lap, 0 off
 
     # In none of those papers
     normalize_rewards: Switch = None  # divide rewards by the size of the returns, in any units; None is on
     relative_errors: Switch = None  # lap's floor follows the mean error; None is on, unless --min-priority is given
-    evaluate_target: Switch = None  # evaluate and play with the target actor, which is steadier; None is on
+    actor_norm: Switch = None  # LayerNorm in the actor too, for a surer start; None follows --layer-norm
+    small_heads: Switch = None  # the last layers start at a tenth, so chance sets no early habit; None is on
+    average_actor: Switch = None  # evaluate and play with the actor's recent average, which falls less; None is on
 
     init_from: Folder | None = None  # a run's folder, or its best.pt: begin with what it learned
 
@@ -169,12 +171,15 @@ class Networks(nn.Module):
         inputs = gym.spaces.flatdim(env.observation_space)
         actions = gym.spaces.flatdim(env.action_space)
         norm = nn.LayerNorm if args.layer_norm else nn.Identity
-        self.actor = FeedForward([inputs, *args.hidden, actions])  # mu is the tanh of this
+        actor_norm = nn.LayerNorm if args.actor_norm else nn.Identity
+        self.actor = FeedForward([inputs, *args.hidden, actions], actor_norm)  # mu is the tanh of this
         sizes = [inputs + actions, *args.hidden, 1]
         self.critics = nn.ModuleList(FeedForward(sizes, norm) for _ in range(args.num_critics))
+        if args.small_heads:
+            shrink_heads(self.actor, *self.critics, by=0.1)
         self.target_actor = copy.deepcopy(self.actor)
         self.target_critics = copy.deepcopy(self.critics)
-        self.evaluate_target = args.evaluate_target
+        self.average_actor = copy.deepcopy(self.actor) if args.average_actor else None
 
     @property
     def online(self) -> list[Tensor]:
@@ -310,6 +315,8 @@ def train(args: Args, env_fn: EnvFn | None = None, on_eval: OnEval | None = None
                         loss = actor_loss(nets, rows["obs"], args.saturation_penalty)
                     run.note({"loss/actor": descend(actor_adam, loss, args.max_grad_norm)})
                     soft_update(targets, online, args.tau)
+                    if nets.average_actor:  # over about the last fiftieth of the actor's updates
+                        follow(nets.average_actor, nets.actor, min(1, 50 / steps_taken(actor_adam)))
     return run.result
 
 
@@ -326,7 +333,11 @@ def derived_defaults(args: Args) -> Iterator[tuple[str, Any]]:
     yield "relative_errors", modern and args.min_priority is None
     yield "min_priority", 1.0
     yield "saturation_penalty", 0.001 if args.normalize_rewards else 0.1
-    yield "evaluate_target", modern
+    yield "actor_norm", args.layer_norm
+    yield "small_heads", modern
+    yield "average_actor", modern
+    yield "gamma", 0.995 if modern else 0.99
+    yield "half_life", 7_000 if modern and args.replay == "lap" else 0
     yield "anneal_steps", args.total_timesteps
     yield "alpha", DEFAULT_ALPHA[args.replay]
     yield "beta", DEFAULT_BETA[args.replay]
@@ -335,11 +346,27 @@ def derived_defaults(args: Args) -> Iterator[tuple[str, Any]]:
 
 def unrecorded_settings(recorded: dict[str, Any]) -> dict[str, Any]:
     """What a run had, if its config.json is older than these flags."""
-    return dict.fromkeys(("normalize_rewards", "relative_errors", "evaluate_target"), False)
+    switches = ("normalize_rewards", "relative_errors", "actor_norm", "small_heads", "average_actor")
+    return dict.fromkeys(switches, False) | {"half_life": 0}
+
+
+@torch.no_grad()
+def shrink_heads(*networks: Any, by: float) -> None:
+    for network in networks:
+        for parameter in network.layers[-1].parameters():
+            parameter.mul_(by)
+
+
+def steps_taken(optimizer: Adam) -> int:
+    return int(next(iter(optimizer.state.values()))["step"])
+
+
+def follow(average: nn.Module, network: nn.Module, rate: float) -> None:
+    soft_update(weights_and_statistics(average), weights_and_statistics(network), rate)
 
 
 def evaluated_actor(nets: Networks) -> nn.Module:
-    return nets.target_actor if nets.evaluate_target else nets.actor
+    return nets.average_actor or nets.actor
 
 
 def make_policy(nets: Networks, normalizer: Normalizer, env: gym.Env, device: str) -> Policy:
@@ -438,8 +465,8 @@ def to_rows(batch: Batch, device: str) -> dict[str, Tensor]:
 
 
 def new_replay(kind: Any, args: Args, rng: np.random.Generator, **sizes: int) -> Replay:
-    finer = ("priority_eps", "min_priority", "resort_every", "weight_norm", "half_life")
-    settings = {name: getattr(args, name) for name in finer} | sizes
+    finer = ("priority_eps", "min_priority", "resort_every", "weight_norm")
+    settings = {name: getattr(args, name) for name in finer} | {"half_life": args.half_life or None} | sizes
     with refusing(f"--buffer-size {args.buffer_size}" + f" --half-life {args.half_life}" * bool(args.half_life)):
         return kind(args.buffer_size, args.replay, args.alpha, int(rng.integers(2**31)), **settings)
 
@@ -1470,7 +1497,7 @@ def borrowed_globals() -> Iterator[None]:
 SAVE_SECONDS = 300  # the most that a kill can cost
 GRACE_SECONDS = 5  # after a signal, for the episode or the evaluation to end
 SHAPING = ["hidden", "critic_hidden", "head_hidden", "num_heads", "num_critics", "lstm_size", "dueling", "bins"]
-SHAPING += ["layer_norm", "normalize_obs"]  # which a warm start must share with its source
+SHAPING += ["layer_norm", "normalize_obs", "actor_norm", "average_actor"]  # a warm start shares these with its source
 SECOND_ENV = "If only one can be open at a time, pass --eval-episodes 0, and --num-envs 1 where there is such a flag"
 
 
@@ -1780,11 +1807,12 @@ def source_of(args: Any) -> Iterator[Path]:
 
 
 def in_the_units_of_its_source(args: Args) -> Args:
-    """Networks that learned from raw observations or rewards would misread scaled ones."""
+    """Networks that learned from raw observations or rewards would misread scaled ones, and cannot gain layers."""
     with source_of(args) as file:
         source = load_args(file.parent)
-    scaled = [name for name in ("normalize_obs", "normalize_rewards") if getattr(args, name, False)]
-    raw: dict[str, Any] = {name: False for name in scaled if not getattr(source, name)}
+    switches = ("normalize_obs", "normalize_rewards", "actor_norm", "average_actor")
+    on = [name for name in switches if getattr(args, name, False)]
+    raw: dict[str, Any] = {name: False for name in on if not getattr(source, name)}
     for name in raw:
         notice(f"note: {flag(name)} is off, as it was in the run that --init-from names")
     return replace(args, **raw)

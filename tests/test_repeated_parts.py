@@ -16,7 +16,7 @@ GROUPS = {
     "a2c ppo ppo_lstm reinforce": "mlp",
     "ppo ppo_lstm reinforce": "standardize",
     "ppo ppo_lstm": "gae scaled_rewards clipped_objective",
-    "ddpg_her ddpg_per": "Networks mu td_target",
+    "ddpg_her ddpg_per": "mu td_target",
     "ddpg_her ddpg_per ensemble_ddpg": "next_noise",
     "bootstrapped_dqn ensemble_ddpg": "Trunk Heads scale_gradient",
     "apex_dqn bootstrapped_dqn dqn_per_atari": "as_learned",

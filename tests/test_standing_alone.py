@@ -112,7 +112,8 @@ def test_the_recipes_of_ddpg_run(recipe, tmp_path, capsys):
     flags = flags[flags.index("--") :]
     train("ddpg_per", tmp_path, f"{flags} --learning-starts 190 --total-timesteps 210 --eval-episodes 1")
     used = settings(tmp_path)
-    assert not (used["normalize_rewards"] or used["relative_errors"] or used["evaluate_target"])
+    later = "normalize_rewards relative_errors actor_norm small_heads average_actor half_life"
+    assert not any(used[name] for name in later.split()) and used["gamma"] == 0.99
     sizes = {"Textbook DDPG": ([400, 300], 64), "TD3": ([256, 256], 256), "Classic DDPG+PER": ([400, 300], 32)}
     assert (used["hidden"], used["batch_size"]) == sizes[recipe] and used["min_priority"] == used["train_every"] == 1
     assert "unless they are named" in capsys.readouterr().err
