@@ -75,7 +75,7 @@ def test_only_a_saturated_actor_is_penalised(output, weight, penalty):
 
 
 def test_a_soft_update_moves_every_target():
-    nets = linear_networks(ddpg_per.Args(hidden=()))
+    nets = linear_networks(ddpg_per.Args(hidden=(), average_actor=False))
     ddpg_per.soft_update(nets.targets, nets.online, 0.25)
     assert [critic.layers[0].bias.item() for critic in nets.target_critics] == [7.75, 16.25]
     assert len(nets.targets) + len(nets.online) == len(list(nets.parameters()))

@@ -90,7 +90,7 @@ def test_an_unknown_device_is_named(name, refusal):
 
 @pytest.mark.parametrize("name", [*REPLAYING, "apex_dqn"])
 def test_a_replay_larger_than_memory(name, refusal):
-    assert re.search("--buffer-size 10000000000000: .* GB", refusal(name, "--buffer-size 1e13"))
+    assert re.search("--buffer-size 10000000000000[: ].* GB", refusal(name, "--buffer-size 1e13"))
 
 
 def test_a_table_larger_than_memory(refusal):
