@@ -32,6 +32,7 @@ def test_added_dropout_and_batch_norm_apply_in_learning_and_never_in_acting(name
             modes.add((torch.is_inference_mode_enabled(), self.training))
             return self.added(super().forward(x))
 
+    script(name)  # imported first, or its own layers would inherit from Edited for good
     monkeypatch.setattr(nn, "Linear", Edited)
     result = train(name, tmp_path, short(name))
     assert (True, True) not in modes and {(True, False), (False, True)} <= modes
