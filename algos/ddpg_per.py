@@ -16,7 +16,8 @@ drawn by priority with importance weights w, and with ' marking a slowly followi
     scale    = max(std G, max |G| / 5), over every step's running return G = gamma G + r
     critics  minimise the mean of w * loss(Q_i(s, a) - y)
     actor    maximises the mean of Q_1(s, mu(s)); an average of its recent weights is what gets evaluated
-    priority comes from max_i |Q_i(s, a) - y|, the worse critic's error, over the recent mean of that; it fades with age
+    priority comes from max_i |Q_i(s, a) - y|, the worse critic's error, over the recent mean of that;
+             it halves with each half-life of newer rows, down to a tenth
 
 DDPG: Lillicrap et al. 2016, arXiv:1509.02971. TD3: Fujimoto et al. 2018, arXiv:1802.09477.
 PER: Schaul et al. 2016, arXiv:1511.05952. LAP: Fujimoto et al. 2020, arXiv:2007.06049.
@@ -72,7 +73,8 @@ from common import DEFAULT_ALPHA, DEFAULT_BETA, Batch, NStepWindow, Replay
 class Args:
     """DDPG with prioritized experience replay. Counts of steps accept 1e6.
 
-    With both --no-layer-norm and --no-normalize-obs, the last group of switches and the half-life are off unless named.
+    With both --no-layer-norm and --no-normalize-obs, the half-life and each switch that defaults to None are off
+    unless they are named.
     """
 
     env_id: str = "Pendulum-v1"  # a Gymnasium id, or my_module:MyEnv-v0
@@ -95,7 +97,7 @@ class Args:
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 for hidden layers of 256 up, on CPUs with it
 
     # DDPG
-    gamma: Fraction | None = None  # discount per step; None is 0.995, or 0.99 where those switches are off
+    gamma: Fraction | None = None  # discount per step; None is 0.995, or 0.99 with --no-layer-norm --no-normalize-obs
     n_step: Count = 3  # rewards summed before the target bootstraps
     actor_lr: Positive = 1e-3  # Adam's step size for the actor
     critic_lr: Positive = 1e-3  # Adam's step size for the critics
@@ -132,7 +134,7 @@ class Args:
     min_priority: Positive | None = None  # lap's floor and the Huber threshold, in the env's units; None is 1
     resort_every: Count | None = None  # rank: updates between sorts of the heap; None is one per 1000 rows
     weight_norm: Literal["batch", "replay"] = "batch"  # divide the weights by the largest in the batch or the replay
-    half_life: Whole | None = None  # this many newer rows halve a row's chance, to a tenth; None is 7000 for lap, 0 off
+    half_life: Whole | None = None  # newer rows that halve a row's chance; 0 is off, None is 7000 for lap; not rank
 
     # In none of those papers
     normalize_rewards: Switch = None  # divide rewards by the size of the returns, in any units; None is on
