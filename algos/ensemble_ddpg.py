@@ -16,7 +16,8 @@ actor proposes an action, and the one that the critics value most on average is 
     y_k      = r / scale + discount * Q_k'(z', mu_k'(z'))      the scale is ddpg_per.py's
     critic k minimises the mean of w * loss(Q_k(z, a) - y_k); the trunk gets 1/K of the critics' gradients
     actor k  maximises the mean of Q_k(z, mu_k(z)), and leaves the trunk alone
-    priority comes from the mean over k of |Q_k(z, a) - y_k|, over the recent mean of that
+    priority comes from the mean over k of |Q_k(z, a) - y_k|, over the recent mean of that;
+             it halves with each half-life of newer rows, down to a tenth
 
 DDPG: Lillicrap et al. 2016, arXiv:1509.02971. A head per episode: Osband et al. 2016, arXiv:1602.04621.
 Critics choosing among actors: Huang et al. 2017, arXiv:1712.08987. Unlike there, the networks share a trunk.
@@ -71,7 +72,8 @@ from common import DEFAULT_ALPHA, DEFAULT_BETA, Batch, FrameReplay, NStepWindow,
 class Args:
     """An ensemble of DDPG actors and critics with prioritized experience replay. Counts of steps accept 1e6.
 
-    With both --no-layer-norm and --no-normalize-obs, each switch whose default is None is off unless it is named.
+    With both --no-layer-norm and --no-normalize-obs, the half-life and each switch that defaults to None are off
+    unless they are named.
     """
 
     env_id: str = "InvertedPendulum-v4"  # a Gymnasium id, or my_module:MyEnv-v0
@@ -124,11 +126,13 @@ class Args:
     min_priority: Positive | None = None  # lap's floor and the Huber threshold, in the env's units; None is 1
     resort_every: Count | None = None  # rank: updates between sorts of the heap; None is one per 1000 rows
     weight_norm: Literal["batch", "replay"] = "batch"  # divide the weights by the largest in the batch or the replay
-    half_life: Count | None = None  # a row's chance halves with each this many newer rows, down to a tenth; not rank
+    half_life: Whole | None = None  # newer rows that halve a row's chance; 0 is off, None is 7000 for lap; not rank
 
     # As in ddpg_per.py
     normalize_rewards: Switch = None  # divide rewards by the size of the returns, in any units; None is on
     relative_errors: Switch = None  # lap's floor follows the mean error; None is on, unless --min-priority is given
+    actor_norm: Switch = None  # LayerNorm in the actor too, for a surer start; None follows --layer-norm
+    small_heads: Switch = None  # the last layers start at a tenth, so chance sets no early habit; None is on
 
     init_from: Folder | None = None  # a run's folder, or its best.pt: begin with what it learned
 
@@ -210,8 +214,11 @@ class Networks(nn.Module):
         super().__init__()
         actions = gym.spaces.flatdim(env.action_space)
         self.trunk = Trunk(env.observation_space, args.hidden, args.layer_norm)
-        self.actors = Heads(args.num_heads, [self.trunk.size, *args.head_hidden, actions], False)  # mu is their tanh
+        sizes = [self.trunk.size, *args.head_hidden, actions]
+        self.actors = Heads(args.num_heads, sizes, bool(args.actor_norm))  # mu is their tanh
         self.critics = Heads(args.num_heads, [self.trunk.size + actions, *args.head_hidden, 1], args.layer_norm)
+        if args.small_heads:
+            shrink_heads(self.actors, self.critics, by=0.1)
 
 
 def q_values(critics: Heads, latent: Tensor, action: Tensor) -> Tensor:
@@ -359,6 +366,9 @@ def derived_defaults(args: Args) -> Iterator[tuple[str, Any]]:
     yield "relative_errors", modern and args.min_priority is None
     yield "min_priority", 1.0
     yield "saturation_penalty", 0.001 if args.normalize_rewards else 0.1
+    yield "actor_norm", args.layer_norm
+    yield "small_heads", modern
+    yield "half_life", 7_000 if modern and args.replay == "lap" else 0
     yield "anneal_steps", args.total_timesteps
     yield "alpha", DEFAULT_ALPHA[args.replay]
     yield "beta", DEFAULT_BETA[args.replay]
@@ -367,7 +377,15 @@ def derived_defaults(args: Args) -> Iterator[tuple[str, Any]]:
 
 def unrecorded_settings(recorded: dict[str, Any]) -> dict[str, Any]:
     """What a run had, if its config.json is older than these flags."""
-    return {"normalize_rewards": False, "relative_errors": False}
+    switches = ("normalize_rewards", "relative_errors", "actor_norm", "small_heads")
+    return dict.fromkeys(switches, False) | {"half_life": 0}
+
+
+@torch.no_grad()
+def shrink_heads(*networks: Heads, by: float) -> None:
+    for network in networks:
+        network.weights[-1].mul_(by)
+        network.biases[-1].mul_(by)
 
 
 def make_policy(nets: Networks, normalizer: Normalizer, env: gym.Env, device: str) -> Policy:

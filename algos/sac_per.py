@@ -19,7 +19,8 @@ together. Images stay bytes in the replay, and go through convolutions that only
     critics  minimise the mean of w * loss(Q_i(s, a) - y)
     actor    minimises the mean of T log pi(a|s) - min_i Q_i(s, a)                a = tanh(mean + std * noise)
     T        rises while the entropy is below its target, and falls while it is above
-    priority comes from max_i |Q_i(s, a) - y|, the worse critic's error, over the recent mean of that
+    priority comes from max_i |Q_i(s, a) - y|, the worse critic's error, over the recent mean of that;
+             it halves with each half-life of newer rows, down to a tenth
 
 SAC: Haarnoja et al. 2018, arXiv:1812.05905, whose settings are at the end of this file. Keeping the actor's gradient
 out of the encoder: Yarats et al. 2019, arXiv:1910.01741; here there is no decoder.
@@ -74,7 +75,8 @@ from common import DEFAULT_ALPHA, DEFAULT_BETA, Batch, NStepWindow, Replay
 class Args:
     """Soft actor-critic with prioritized experience replay. Counts of steps are summed over envs, and accept 1e6.
 
-    With both --no-layer-norm and --no-normalize-obs, each switch whose default is None is off unless it is named.
+    With both --no-layer-norm and --no-normalize-obs, the half-life and each switch that defaults to None are off
+    unless they are named.
     """
 
     env_id: str = "Pendulum-v1"  # a Gymnasium id, or my_module:MyEnv-v0
@@ -125,11 +127,13 @@ class Args:
     min_priority: Positive | None = None  # lap's floor and the Huber threshold, in the env's units; None is 1
     resort_every: Count | None = None  # rank: updates between sorts of the heap; None is one per 1000 rows
     weight_norm: Literal["batch", "replay"] = "batch"  # divide the weights by the largest in the batch or the replay
-    half_life: Count | None = None  # a row's chance halves with each this many newer rows, down to a tenth; not rank
+    half_life: Whole | None = None  # newer rows that halve a row's chance; 0 is off, None is 7000 for lap; not rank
 
     # In none of those papers
     normalize_rewards: Switch = None  # divide rewards by the returns' size; None is on, unless --temperature is given
     relative_errors: Switch = None  # lap's floor follows the mean error; None is on, unless --min-priority is given
+    actor_norm: Switch = None  # LayerNorm in the actor too, for a surer start; None follows --layer-norm
+    small_heads: Switch = None  # the last layers start at a tenth, so chance sets no early habit; None is on
 
     init_from: Folder | None = None  # a run's folder, or its best.pt: begin with what it learned
 
@@ -200,9 +204,12 @@ class Networks(nn.Module):
         inputs = self.encoder.size
         actions = gym.spaces.flatdim(env.action_space)
         norm = nn.LayerNorm if args.layer_norm else nn.Identity
-        self.actor = FeedForward([inputs, *args.hidden, 2 * actions])  # the means, then the raw log stds
+        actor_norm = nn.LayerNorm if args.actor_norm else nn.Identity
+        self.actor = FeedForward([inputs, *args.hidden, 2 * actions], actor_norm)  # the means, then the raw log stds
         sizes = [inputs + actions, *args.hidden, 1]
         self.critics = nn.ModuleList(FeedForward(sizes, norm) for _ in range(2))
+        if args.small_heads:
+            shrink_heads(self.actor, *self.critics, by=0.1)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(args.temperature)))
         self.target_encoder = copy.deepcopy(self.encoder)
         self.target_critics = copy.deepcopy(self.critics)
@@ -369,6 +376,9 @@ def derived_defaults(args: Args) -> Iterator[tuple[str, Any]]:
     yield "relative_errors", modern and args.min_priority is None
     yield "min_priority", 1.0
     yield "temperature", 0.01 if args.normalize_rewards else 0.1
+    yield "actor_norm", args.layer_norm
+    yield "small_heads", modern
+    yield "half_life", 7_000 if modern and args.replay == "lap" else 0
     yield "anneal_steps", args.total_timesteps
     yield "alpha", DEFAULT_ALPHA[args.replay]
     yield "beta", DEFAULT_BETA[args.replay]
@@ -377,7 +387,15 @@ def derived_defaults(args: Args) -> Iterator[tuple[str, Any]]:
 
 def unrecorded_settings(recorded: dict[str, Any]) -> dict[str, Any]:
     """What a run had, if its config.json is older than these flags."""
-    return dict.fromkeys(("normalize_rewards", "relative_errors"), False)
+    switches = ("normalize_rewards", "relative_errors", "actor_norm", "small_heads")
+    return dict.fromkeys(switches, False) | {"half_life": 0}
+
+
+@torch.no_grad()
+def shrink_heads(*networks: Any, by: float) -> None:
+    for network in networks:
+        for parameter in network.layers[-1].parameters():
+            parameter.mul_(by)
 
 
 Arrays = dict[str, np.ndarray]
