@@ -136,6 +136,17 @@ def test_only_marked_blocks_are_rewritten(tmp_path):
     assert report.rewrite(page, tmp_path) == page
 
 
+def test_several_results_make_one_table_and_one_is_drawn_against_minutes(tmp_path, monkeypatch):
+    for name, score in (("a", 42), ("b", 17)):
+        write_run(tmp_path / name, 1, [0, 0, score], env_id=name)
+        (tmp_path / f"{name}.json").write_text(json.dumps(report.read_runs([tmp_path / name])))
+    figure = report.new_figure(4, 3)
+    monkeypatch.setattr(report, "new_figure", lambda *size: figure)
+    page = report.rewrite("<!-- scores a b -->\n<!-- end -->\n<!-- overview a -->\n<!-- end -->", tmp_path)
+    assert page.count("| Task |") == 1 and "42.0" in page and "17.0" in page and (tmp_path / "a.png").exists()
+    assert figure.axes[0].lines[-1].get_xydata()[-1].tolist() == [0.5, 42]
+
+
 def test_benchmarks_md_is_what_the_results_give():
     page = (ROOT / "benchmarks.md").read_text()
     assert "<!-- end -->" in page and report.rewrite(page, ROOT / "results", figures=False) == page

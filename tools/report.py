@@ -19,7 +19,7 @@ the baseline:
     python tools/report.py runs/study --scale Hopper-v4=19,3226 Walker2d-v4=3,3946
 
 In benchmarks.md, whatever lies between `<!-- KIND NAME ... -->` and `<!-- end -->` is rewritten from
-results/NAME.json. The kinds are the keys of BLOCKS and FIGURES, below.
+results/NAME.json. The kinds are the keys of BLOCKS and FIGURES, below; `scores` makes one table of several names.
 """
 
 import itertools
@@ -107,6 +107,11 @@ def scores_table(runs: list[Run]) -> str:
         rows.append([*key, *cells, "; ".join(each + absent(planned, runs)), *success])
     header = "Task|Script|Variant|Steps|Seconds|Mean (95%)|Interquartile mean (95%)|Each seed"
     return table(header + "|Success" * successes, rows)
+
+
+def scores_block(*files: list[Run]) -> str:
+    runs = [run for file in files for run in file]
+    return scores_table(runs) + "\n\n" + method(runs)
 
 
 def crossings_table(runs: list[Run], threshold: float | None = None) -> str:
@@ -245,23 +250,42 @@ def new_figure(width: float, height: float) -> Any:
     return Figure(figsize=(width, height), layout="constrained")
 
 
+def plot_seeds(panel: Any, group: list[Run], by_time: bool, colour: str) -> None:
+    """Thin lines are seeds, and a thick one their mean, as far as all of them go."""
+    curves = [np.array(run["curve"]) / [1000, 60, 1] for run in group]
+    mean = np.mean([curve[: min(map(len, curves))] for curve in curves], axis=0)
+    x, label = int(by_time), f"{group[0]['script']}, {group[0]['variant']} (n = {len(group)})"
+    for curve in curves:
+        panel.plot(curve[:, x], curve[:, 2], color=colour, alpha=0.35, linewidth=0.8)
+    panel.plot(mean[:, x], mean[:, 2], ".-", color=colour, linewidth=2, label=label)
+    panel.set(title=group[0]["env_id"], xlabel="minutes of training" if by_time else "thousands of steps")
+    panel.grid(True, alpha=0.3)
+
+
+def draw_overview(runs: list[Run], path: Path) -> None:
+    """The tasks side by side, against time."""
+    groups = grouped(runs)
+    tasks, kinds = sorted({key[0] for key in groups}), sorted({key[1:] for key in groups})
+    figure = new_figure(2.8 * len(tasks), 3.2)
+    panels = figure.subplots(1, len(tasks), squeeze=False)[0]
+    for key, group in groups.items():
+        plot_seeds(panels[tasks.index(key[0])], group, True, f"C{kinds.index(key[1:])}")
+    for panel in panels:
+        panel.legend(fontsize="x-small", loc="lower right")
+    panels[0].set_ylabel("evaluation return")
+    figure.savefig(path, dpi=100)
+
+
 def draw(runs: list[Run], path: Path) -> None:
-    """A row of panels for each task. Thin lines are seeds, and a thick one their mean, as far as all of them go."""
+    """A row of panels for each task: against steps, and against time."""
     groups = grouped([run for run in runs if run["curve"]])
     tasks, kinds = sorted({key[0] for key in groups}), sorted({key[1:] for key in groups})
     crowded = len(kinds) > 1  # a legend inside the panel would hide curves
     figure = new_figure(12 if crowded else 10, 3.4 * len(tasks))
     panels = figure.subplots(len(tasks), 2, squeeze=False, sharey="row")
     for (env_id, script, variant), group in groups.items():
-        curves = [np.array(run["curve"]) / [1000, 60, 1] for run in group]
-        mean = np.mean([curve[: min(map(len, curves))] for curve in curves], axis=0)
-        colour, label = f"C{kinds.index((script, variant))}", f"{script}, {variant} (n = {len(group)})"
-        for x, panel in enumerate(panels[tasks.index(env_id)]):
-            for curve in curves:
-                panel.plot(curve[:, x], curve[:, 2], color=colour, alpha=0.35, linewidth=0.8)
-            panel.plot(mean[:, x], mean[:, 2], ".-", color=colour, linewidth=2, label=label)
-            panel.set(title=env_id, xlabel=("thousands of steps", "minutes of training")[x])
-            panel.grid(True, alpha=0.3)
+        for by_time, panel in zip((False, True), panels[tasks.index(env_id)], strict=True):
+            plot_seeds(panel, group, by_time, f"C{kinds.index((script, variant))}")
     for left, right in panels:
         left.set_ylabel("evaluation return")
         if crowded:
@@ -301,7 +325,7 @@ def draw_cliffwalk(found: dict[str, Any], path: Path) -> None:
 # ---- The page
 
 BLOCKS: dict[str, Callable[..., str]] = {
-    "scores": lambda runs: scores_table(runs) + "\n\n" + method(runs),
+    "scores": scores_block,
     "crossings": lambda runs: crossings_table(runs) + "\n\n" + method(runs),
     "crossings-950": lambda runs: crossings_table(runs, 950),
     "crossings-4000": lambda runs: crossings_table(runs, 4000),
@@ -316,6 +340,7 @@ BLOCKS: dict[str, Callable[..., str]] = {
 }
 FIGURES: dict[str, tuple[Callable[[Any, Path], None], str]] = {  # how each is drawn, and its alternative text
     "curves": (draw, "Learning curves"),
+    "overview": (draw_overview, "Scores against minutes of training"),
     "cliffwalk-figure": (draw_cliffwalk, "Updates needed against the size of the problem"),
 }
 
