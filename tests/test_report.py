@@ -147,6 +147,19 @@ def test_several_results_make_one_table_and_one_is_drawn_against_minutes(tmp_pat
     assert figure.axes[0].lines[-1].get_xydata()[-1].tolist() == [0.5, 42]
 
 
+def test_an_ingredient_is_worth_the_difference_of_the_last_scores():
+    last = {"default": [19, 21], "without": [9, 11]}  # the gap's standard error is sqrt(2), and t(2) is 4.303
+    runs = [
+        {"env_id": "Toy-v0", "script": "toy", "variant": variant, "seed": seed, "curve": [[1, 1, 0], [2, 2, score]]}
+        for variant, scores in last.items()
+        for seed, score in enumerate(scores)
+    ]
+    assert report.ingredients_table(runs).splitlines()[2:] == [
+        "| Toy-v0 | default | 2 | 20.0 | 19.0 |  |",
+        "| Toy-v0 | without | 2 | 10.0 | 9.00 | -10.0 (-16.1 to -3.92) |",
+    ]
+
+
 def test_benchmarks_md_is_what_the_results_give():
     page = (ROOT / "benchmarks.md").read_text()
     assert "<!-- end -->" in page and report.rewrite(page, ROOT / "results", figures=False) == page

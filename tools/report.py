@@ -184,6 +184,16 @@ def differences_table(runs: list[Run], against: str | None = None) -> str:
     return table(header, against_uniform(runs, against))
 
 
+def ingredients_table(runs: list[Run]) -> str:
+    """The last scores of each variant, and what it gains on the one named `default`."""
+    scores = {key: np.array([run["curve"][-1][2] for run in group]) for key, group in grouped(runs).items()}
+    rows = []
+    for (env_id, script, variant), own in scores.items():
+        gain = "{} ({} to {})".format(*map(number, difference(own, scores[env_id, script, "default"])))
+        rows.append([env_id, variant, len(own), number(own.mean()), number(own.min()), gain * (variant != "default")])
+    return table("Task|Variant|Seeds|Mean|Worst seed|Gain (95%)", rows)
+
+
 def speed_method(speed: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in speed["versions"].items())
     return f"`{speed['command']}` at commit {speed['commit']}; CPU {speed['cpu']}; {versions}."
@@ -331,6 +341,7 @@ BLOCKS: dict[str, Callable[..., str]] = {
     "crossings-4000": lambda runs: crossings_table(runs, 4000),
     "differences": differences_table,
     "differences-mse": lambda runs: differences_table(runs, "uniform-mse"),
+    "ingredients": lambda runs: ingredients_table(runs) + "\n\n" + method(runs),
     "time-to-walk": time_to_walk_table,
     "ratios": ratios_table,
     "scaling": scaling_table,
