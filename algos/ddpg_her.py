@@ -129,14 +129,14 @@ class Args:
     beta: Fraction | None = None  # first exponent of the importance weights; None is 0.4 for proportional, 0.5 rank
     loss: Literal["mse", "huber"] = "mse"  # of the TD errors, for lap too: no priority makes up for huber's flattening
     priority_eps: NonNegative = 1e-6  # proportional: added to each |error|
-    min_priority: Positive | None = None  # lap's floor and the Huber threshold, in the env's units; None is 1
+    min_priority: Positive | None = None  # lap's floor and Huber threshold, in env units; None is the mean error
     resort_every: Count | None = None  # rank: updates between sorts of the heap; None is one per 1000 rows
     weight_norm: Literal["batch", "replay"] = "batch"  # divide the weights by the largest in the batch or the replay
     half_life: Count | None = None  # a row's chance halves with each this many newer rows, down to a tenth; not rank
 
     # In none of those papers
     normalize_rewards: Switch = None  # divide rewards by the size of the returns, in any units; None is on
-    relative_errors: Switch = None  # lap's floor follows the mean error; None is on, unless --min-priority is given
+    relative_errors: Switch = None  # lap's floor is the mean error, not 1; None is on unless --min-priority is given
     evaluate_target: Switch = None  # evaluate and play with the target actor, which is steadier; None is on
 
     # HER
