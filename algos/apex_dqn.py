@@ -1948,6 +1948,7 @@ def warm_start(args: Any, parts: dict[str, Any]) -> None:
 
 Arrays = dict[str, np.ndarray]
 TESTER_PATIENCE = 300  # seconds without a sign of life
+PARSING = threading.Lock()  # np.load reads headers with `ast`, which some Pythons cannot do on two threads at once
 
 
 class Lost(Exception):
@@ -1964,7 +1965,8 @@ def send(rank: int, arrays: Arrays) -> None:
 def receive(rank: int) -> Arrays:
     complete(dist.irecv, length := torch.zeros(1, dtype=torch.int64), rank)
     complete(dist.irecv, content := torch.empty(int(length), dtype=torch.uint8), rank)
-    return dict(np.load(io.BytesIO(content.numpy().data), allow_pickle=False))
+    with PARSING:
+        return dict(np.load(io.BytesIO(content.numpy().data), allow_pickle=False))
 
 
 def complete(transfer: Callable, tensor: Tensor, rank: int) -> None:

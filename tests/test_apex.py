@@ -1,5 +1,6 @@
 """What is particular to apex_dqn.py: its processes, their messages, and how they end."""
 
+import ast
 import json
 import os
 import shlex
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import numpy as np
@@ -48,6 +50,26 @@ def test_a_pickle_on_the_wire_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(apex, "complete", lambda _, tensor, rank: np.copyto(tensor.numpy(), next(parts)))
     with pytest.raises(ValueError, match="allow_pickle"):
         apex.receive(1)
+
+
+def test_messages_that_arrive_together_are_parsed_one_at_a_time(monkeypatch, tmp_path):
+    """NumPy reads a header with `ast`, which on Python 3.11.7 can raise SystemError if two threads are in it."""
+    np.savez(tmp_path / "message.npz", rows=np.arange(3))
+    content = np.fromfile(tmp_path / "message.npz", np.uint8)
+    parts = {rank: iter([len(content), content]) for rank in range(4)}
+    monkeypatch.setattr(apex, "complete", lambda _, tensor, rank: np.copyto(tensor.numpy(), next(parts[rank])))
+    parse, events = ast.literal_eval, []
+
+    def slow_parse(header):
+        events.append("in")
+        time.sleep(0.05)
+        events.append("out")
+        return parse(header)
+
+    monkeypatch.setattr(ast, "literal_eval", slow_parse)
+    with ThreadPoolExecutor(4) as pool:
+        assert [message["rows"].tolist() for message in pool.map(apex.receive, parts)] == [[0, 1, 2]] * 4
+    assert events == ["in", "out"] * 4
 
 
 def test_true_steps_reach_the_replay_and_the_ratio_holds(tmp_path):
