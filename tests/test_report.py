@@ -147,7 +147,7 @@ def test_several_results_make_one_table_and_one_is_drawn_against_minutes(tmp_pat
     assert figure.axes[0].lines[-1].get_xydata()[-1].tolist() == [0.5, 42]
 
 
-def test_an_ingredient_is_worth_the_difference_of_the_last_scores():
+def test_an_ingredient_is_worth_the_difference_of_the_last_scores_and_of_the_curves():
     last = {"default": [19, 21], "without": [9, 11]}  # the gap's standard error is sqrt(2), and t(2) is 4.303
     runs = [
         {"env_id": "Toy-v0", "script": "toy", "variant": variant, "seed": seed, "curve": [[1, 1, 0], [2, 2, score]]}
@@ -155,8 +155,8 @@ def test_an_ingredient_is_worth_the_difference_of_the_last_scores():
         for seed, score in enumerate(scores)
     ]
     assert report.ingredients_table(runs).splitlines()[2:] == [
-        "| Toy-v0 | default | 2 | 20.0 | 19.0 |  |",
-        "| Toy-v0 | without | 2 | 10.0 | 9.00 | -10.0 (-16.1 to -3.92) |",
+        "| Toy-v0 | default | 2 | 20.0 | 19.0 |  |  |",
+        "| Toy-v0 | without | 2 | 10.0 | 9.00 | -10.0 (-16.1 to -3.92) | -5.00 (-8.04 to -1.96) |",
     ]
 
 

@@ -185,13 +185,15 @@ def differences_table(runs: list[Run], against: str | None = None) -> str:
 
 
 def ingredients_table(runs: list[Run]) -> str:
-    """The last scores of each variant, and what it gains on the one named `default`."""
-    scores = {key: np.array([run["curve"][-1][2] for run in group]) for key, group in grouped(runs).items()}
+    """The last scores of each variant, and what it gains on the one named `default`: in those, and over the curve."""
+    curves = {key: np.array([run["curve"] for run in group])[..., 2] for key, group in grouped(runs).items()}
     rows = []
-    for (env_id, script, variant), own in scores.items():
-        gain = "{} ({} to {})".format(*map(number, difference(own, scores[env_id, script, "default"])))
-        rows.append([env_id, variant, len(own), number(own.mean()), number(own.min()), gain * (variant != "default")])
-    return table("Task|Variant|Seeds|Mean|Worst seed|Gain (95%)", rows)
+    for (env_id, script, variant), own in curves.items():
+        last, default = own[:, -1], curves[env_id, script, "default"]
+        gains = difference(last, default[:, -1]), difference(own.mean(axis=1), default.mean(axis=1))
+        cells = ["{} ({} to {})".format(*map(number, gain)) * (variant != "default") for gain in gains]
+        rows.append([env_id, variant, len(own), number(last.mean()), number(last.min()), *cells])
+    return table("Task|Variant|Seeds|Mean|Worst seed|Gain (95%)|Gain in the curve's mean (95%)", rows)
 
 
 def speed_method(speed: dict[str, Any]) -> str:
