@@ -74,13 +74,13 @@ class Args:
     """DDPG with prioritized experience replay. Counts of steps accept 1e6.
 
     With both --no-layer-norm and --no-normalize-obs, the half-life and each switch that defaults to None are off
-    unless they are named.
+    unless they are named, and a run is 200k steps long.
     """
 
     env_id: str = "Pendulum-v1"  # a Gymnasium id, or my_module:MyEnv-v0
     env_kwargs: Json = field(default_factory=dict)  # for gym.make; max_episode_steps is 10000 if the env has none
     seed: Whole = 1  # seeds the training run; evaluation has fixed seeds of its own
-    total_timesteps: Count | None = None  # env steps to train for; None is 200k, or with --resume the run's own
+    total_timesteps: Count | None = None  # env steps to train for; None is 500k, or with --resume the run's own
     run_dir: Folder | None = None  # where the run is saved; None is a new folder under ./runs
     eval_every: Count = 10_000  # steps between evaluations
     eval_episodes: Whole = 10  # noise-free episodes in each evaluation; 0 scores the latest training episodes
@@ -329,8 +329,8 @@ def train(args: Args, env_fn: EnvFn | None = None, on_eval: OnEval | None = None
 
 def derived_defaults(args: Args) -> Iterator[tuple[str, Any]]:
     """The value of each field that is left as None."""
-    yield "total_timesteps", None if args.resume else 200_000
     modern = args.layer_norm or args.normalize_obs
+    yield "total_timesteps", None if args.resume else 500_000 if modern else 200_000
     yield "normalize_rewards", modern
     yield "relative_errors", modern and args.min_priority is None
     yield "min_priority", 1.0
