@@ -106,6 +106,11 @@ def test_the_plain_recipes_run(name, recipe, tmp_path):
     assert logged(tmp_path, "replay/weight") == [1]
 
 
+def test_the_recipes_of_ddpg_keep_their_length_and_the_default_is_longer():
+    for args, steps in (ddpg_per.Args(), 500_000), (ddpg_per.Args(layer_norm=False, normalize_obs=False), 200_000):
+        assert args.total_timesteps == args.anneal_steps == steps
+
+
 @pytest.mark.parametrize("recipe", ["Textbook DDPG", "TD3", "Classic DDPG+PER"])
 def test_the_recipes_of_ddpg_run(recipe, tmp_path, capsys):
     flags = re.search(rf"\n{re.escape(recipe)}:\n((?:    .+\n)+)", SOURCES["ddpg_per"])[1].replace("\\", "")
