@@ -74,7 +74,8 @@ class Args:
     """DDPG with prioritized experience replay. Counts of steps accept 1e6.
 
     With both --no-layer-norm and --no-normalize-obs, the half-life and each switch that defaults to None are off
-    unless they are named, and a run is 200k steps long.
+    unless they are named, and a run is 200k steps long. Otherwise a run of under 500k steps lowers its step sizes only
+    as far as the default run has by then, unless --final-lr-scale or --anneal-steps is named.
     """
 
     env_id: str = "Pendulum-v1"  # a Gymnasium id, or my_module:MyEnv-v0
@@ -101,7 +102,7 @@ class Args:
     n_step: Count = 3  # rewards summed before the target bootstraps
     actor_lr: Positive = 1e-3  # Adam's step size for the actor
     critic_lr: Positive = 1e-3  # Adam's step size for the critics
-    final_lr_scale: Fraction = 0.1  # the step sizes fall linearly to this fraction; 1 keeps them
+    final_lr_scale: Fraction | None = None  # the step sizes fall linearly to this fraction; None is 0.1 (see above)
     anneal_steps: Count | None = None  # when they get there, and beta to 1; None is the first --total-timesteps
     saturation_penalty: NonNegative | None = None  # against a flat tanh; None is 0.001, or 0.1 on raw rewards
     weight_decay: NonNegative = 0.0  # L2 penalty on the critics, added to the gradient (not AdamW's kind)
@@ -340,6 +341,9 @@ def derived_defaults(args: Args) -> Iterator[tuple[str, Any]]:
     yield "average_actor", modern
     yield "gamma", 0.995 if modern else 0.99
     yield "half_life", 7_000 if modern and args.replay == "lap" else 0
+    if modern and args.anneal_steps is None and args.total_timesteps:  # a short run is the start of a whole one
+        yield "final_lr_scale", round(annealed(0.1, args.total_timesteps, 500_000), 9)
+    yield "final_lr_scale", 0.1
     yield "anneal_steps", args.total_timesteps
     yield "alpha", DEFAULT_ALPHA[args.replay]
     yield "beta", DEFAULT_BETA[args.replay]
