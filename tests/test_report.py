@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import ROOT
 
-from tools import report
+from tools import figures, report
 
 
 def write_run(folder, seed, scores, **args):
@@ -141,7 +141,7 @@ def test_several_results_make_one_table_and_one_is_drawn_against_minutes(tmp_pat
         write_run(tmp_path / name, 1, [0, 0, score], env_id=name)
         (tmp_path / f"{name}.json").write_text(json.dumps(report.read_runs([tmp_path / name])))
     figure = report.new_figure(4, 3)
-    monkeypatch.setattr(report, "new_figure", lambda *size: figure)
+    monkeypatch.setattr(figures, "new_figure", lambda *size: figure)
     page = report.rewrite("<!-- scores a b -->\n<!-- end -->\n<!-- overview a -->\n<!-- end -->", tmp_path)
     assert page.count("| Task |") == 1 and "42.0" in page and "17.0" in page and (tmp_path / "a.png").exists()
     assert figure.axes[0].lines[-1].get_xydata()[-1].tolist() == [0.5, 42]
@@ -158,6 +158,46 @@ def test_an_ingredient_is_worth_the_difference_of_the_last_scores_and_of_the_cur
         "| Toy-v0 | default | 2 | 20.0 | 19.0 |  |  |",
         "| Toy-v0 | without | 2 | 10.0 | 9.00 | -10.0 (-16.1 to -3.92) | -5.00 (-8.04 to -1.96) |",
     ]
+
+
+def record(task, script, variant, seed, curve):
+    where = {"command": "", "commit": "", "cpu": ""}
+    return {"env_id": task, "script": script, "variant": variant, "seed": seed, "curve": curve} | where
+
+
+def test_a_long_run_is_read_at_the_time_of_the_others_and_at_its_end():
+    long = [[1000, 300, 1], [2000, 600, 2], [3000, 1200, 9]]
+    runs = [record("A", "slow", "default", k, [[x, t, y * k] for x, t, y in long]) for k in (1, 3)]
+    runs += [record(task, "quick", "default", 1, [[500, 540, 99], [700, 720, 5]]) for task in "AB"]
+    assert report.equal_time_table(runs, 9).splitlines()[2:] == [
+        "| quick | **5.00** (5.00)<br>0.7k steps, 12 min | **5.00** (5.00)<br>0.7k steps, 12 min |",
+        "| slow | not run | **4.00** (2.00)<br>2k steps, 10 min |",
+        "| slow, to its end | not run | **18.0** (9.00)<br>3k steps, 20 min |",
+    ]
+    assert report.scores_list(runs[:2] + runs[3:]) == "A 18.0 at 3k; B 5.00 at 0.7k."
+
+
+def test_a_study_pools_each_script_over_its_own_tasks(tmp_path):
+    means = {("A", "one"): (2, 6), ("B", "two"): (150, 125)}  # uniform's and lap's
+    runs = [
+        record(task, script, variant, seed, [[1, 5, mean - 1], [2, 10, mean + 1]])
+        for (task, script), both in means.items()
+        for variant, mean in zip(("uniform", "lap"), both, strict=True)
+        for seed in (1, 2)
+    ]
+    (tmp_path / "runs.json").write_text(json.dumps(runs))
+    (tmp_path / "ends.json").write_text(json.dumps({"A": [0, 10], "B": [100, 200]}))
+    page = report.rewrite("<!-- study runs ends -->\n<!-- end -->\n<!-- pooled runs ends -->\n<!-- end -->", tmp_path)
+    assert "| one | lap | 0.60 (0.60 to 0.60) | 0.40 (0.40 to 0.40) | 1.00 (1.00 to 1.00) | 10.0 |" in page
+    assert "| two | lap | 0.25 (0.25 to 0.25) | -0.25 (-0.25 to -0.25) | 0.00 (0.00 to 0.00) | 10.0 |" in page
+    assert "| B | 100 to 200 | lap | 2 | 0.25 | -0.25 (-0.25 to -0.25) | 126 |" in page
+    assert (tmp_path / "runs.png").exists()
+
+
+@pytest.mark.parametrize("text", ["A", "A=1", "A=1,1", "A=1,x", "A=0,nan", "A=1,2,3"])
+def test_a_scale_needs_two_different_scores(text):
+    with pytest.raises(SystemExit, match="TASK=RANDOM,REFERENCE"):
+        report.parse_scales([text])
 
 
 def test_benchmarks_md_is_what_the_results_give():

@@ -21,6 +21,18 @@ def test_time_to_walk_counts_a_seed_that_never_walks():
     assert rows[3].endswith("| 100,000 | 10.0 | 10.0 |") and rows[4].endswith("| 100,000 | 5.00 | 20.0 |")
 
 
+def test_the_peers_sac_runs_in_a_sweep_and_is_reported_like_a_script(tmp_path):
+    pytest.importorskip("stable_baselines3")
+    flags = f"--out {tmp_path} --scripts {ROOT}/tools/rigs/sb3_sac.py --env-ids Pendulum-v1 --seeds 3 --"
+    flags += " --total-timesteps 50 --eval-every 20 --eval-episodes 1 --learning-starts 40"
+    done = python(ROOT / "tools" / "sweep.py", flags=flags)
+    assert done.returncode == 0, done.stderr
+    (run,) = report.read_runs([tmp_path])
+    assert (run["script"], run["seed"], [point[0] for point in run["curve"]]) == ("sb3_sac", 3, [20, 40, 50])
+    scores = [point[2] for point in run["curve"]]
+    assert scores[0] == scores[1] != scores[2]  # the starts are fixed, and only the last ten steps had updates
+
+
 def test_every_side_is_measured_in_every_round(tmp_path):
     pytest.importorskip("cpprb")
     pytest.importorskip("stable_baselines3")

@@ -111,6 +111,21 @@ def test_the_recipes_of_ddpg_keep_their_length_and_the_default_is_longer():
         assert args.total_timesteps == args.anneal_steps == steps
 
 
+@pytest.mark.parametrize(
+    ("flags", "scale"),
+    [
+        ({"total_timesteps": 100_000}, 0.82),
+        ({"total_timesteps": 500_000}, 0.1),
+        ({"total_timesteps": 2_000_000}, 0.1),
+        ({"total_timesteps": 100_000, "anneal_steps": 50_000}, 0.1),
+        ({"total_timesteps": 100_000, "final_lr_scale": 0.3}, 0.3),
+        ({"total_timesteps": 100_000, "layer_norm": False, "normalize_obs": False}, 0.1),
+    ],
+)
+def test_a_short_run_of_ddpg_has_the_step_sizes_of_a_whole_one(flags, scale):
+    assert ddpg_per.Args(**flags).final_lr_scale == pytest.approx(scale)
+
+
 @pytest.mark.parametrize("recipe", ["Textbook DDPG", "TD3", "Classic DDPG+PER"])
 def test_the_recipes_of_ddpg_run(recipe, tmp_path, capsys):
     flags = re.search(rf"\n{re.escape(recipe)}:\n((?:    .+\n)+)", SOURCES["ddpg_per"])[1].replace("\\", "")

@@ -53,7 +53,8 @@ class Job:
 
     def described(self) -> str:
         """The command without anything particular to this machine."""
-        script = f"algos/{self.script.name}" if self.script.parent == ROOT / "algos" else self.script.name
+        ours = self.script.parent in (ROOT / "algos", ROOT / "tools" / "rigs")
+        script = self.script.relative_to(ROOT).as_posix() if ours else self.script.name
         return shlex.join(["python", script, *self.flags])
 
     def state(self) -> str:

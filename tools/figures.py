@@ -1,0 +1,97 @@
+"""Figures, from the records of runs and from what the measuring rigs saved. They need the plot extra."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tools.reading import Run, grouped
+
+
+def new_figure(width: float, height: float) -> Any:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        sys.exit('error: curves need the plot extra: in the plainrl folder, pip install ".[plot]"')
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def plot_seeds(panel: Any, group: list[Run], by_time: bool, colour: str) -> None:
+    """Thin lines are seeds, and a thick one their mean, as far as all of them go."""
+    curves = [np.array(run["curve"]) / [1000, 60, 1] for run in group]
+    mean = np.mean([curve[: min(map(len, curves))] for curve in curves], axis=0)
+    x, label = int(by_time), f"{group[0]['script']}, {group[0]['variant']} (n = {len(group)})"
+    for curve in curves:
+        panel.plot(curve[:, x], curve[:, 2], color=colour, alpha=0.35, linewidth=0.8)
+    panel.plot(mean[:, x], mean[:, 2], ".-", color=colour, linewidth=2, label=label)
+    panel.set(title=group[0]["env_id"], xlabel="minutes of training" if by_time else "thousands of steps")
+    panel.grid(True, alpha=0.3)
+
+
+def draw_overview(runs: list[Run], path: Path) -> None:
+    """The tasks side by side, against time."""
+    groups = grouped(runs)
+    tasks, kinds = sorted({key[0] for key in groups}, reverse=True), sorted({key[1:] for key in groups})
+    figure = new_figure(2.8 * len(tasks), 3.2)
+    panels = figure.subplots(1, len(tasks), squeeze=False)[0]
+    for key, group in groups.items():
+        plot_seeds(panels[tasks.index(key[0])], group, True, f"C{kinds.index(key[1:])}")
+    for panel in panels:
+        panel.legend(fontsize="x-small", loc="lower right")
+    panels[0].set_ylabel("evaluation return")
+    figure.savefig(path, dpi=100)
+
+
+def draw(runs: list[Run], path: Path) -> None:
+    """A row of panels for each task: against steps, and against time."""
+    groups = grouped([run for run in runs if run["curve"]])
+    tasks, kinds = sorted({key[0] for key in groups}), sorted({key[1:] for key in groups})
+    crowded = len(kinds) > 1  # a legend inside the panel would hide curves
+    figure = new_figure(12 if crowded else 10, 3.4 * len(tasks))
+    panels = figure.subplots(len(tasks), 2, squeeze=False, sharey="row")
+    for (env_id, script, variant), group in groups.items():
+        for by_time, panel in zip((False, True), panels[tasks.index(env_id)], strict=True):
+            plot_seeds(panel, group, by_time, f"C{kinds.index((script, variant))}")
+    for left, right in panels:
+        left.set_ylabel("evaluation return")
+        if crowded:
+            right.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
+        else:
+            left.legend(fontsize="small")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)
+
+
+def draw_pooled(studies: dict[str, dict[str, dict[str, Any]]], against: str, path: Path) -> None:
+    """A row of panels for each study, with a bar for each variant's 95% interval."""
+    heights = [len(arms) for arms in studies.values()]
+    figure = new_figure(10, 0.7 * len(heights) + 0.4 * sum(heights))
+    panels = figure.subplots(len(heights), 2, squeeze=False, sharey="row", height_ratios=heights)
+    titles = {"level": "interquartile mean of the scaled curve", "beats": f"chance of beating {against}"}
+    for row, (script, arms) in zip(panels, studies.items(), strict=True):
+        for panel, (key, title) in zip(row, titles.items(), strict=True):
+            value, low, high = np.array([arm[key] for arm in arms.values()]).T
+            panel.barh(
+                list(arms), (high - low) * [key == "level" or name != against for name in arms], 0.5, low, alpha=0.4
+            )
+            panel.plot(value, list(arms), "k|", markersize=14)
+            panel.axvline(arms[against][key][0], color="grey", linestyle=":")
+            panel.use_sticky_edges = False
+            panel.set(title=f"{script}: {title}")
+        row[0].invert_yaxis()
+    figure.savefig(path, dpi=100)
+
+
+def draw_cliffwalk(found: dict[str, Any], path: Path) -> None:
+    """Lines are medians over seeds, and bands run from the lowest to the highest."""
+    figure, rows = new_figure(6, 3.8), [point["rows"] for point in found["points"]]
+    panel = figure.subplots()
+    for sampler in found["points"][0]["updates"]:
+        counts = np.array([point["updates"][sampler] for point in found["points"]])
+        panel.loglog(rows, np.median(counts, axis=1), ".-", label=sampler)
+        panel.fill_between(rows, counts.min(axis=1), counts.max(axis=1), alpha=0.2)
+    panel.set(title="Blind Cliffwalk", xlabel="rows in the replay", ylabel="updates needed")
+    panel.grid(True, alpha=0.3)
+    panel.legend()
+    figure.savefig(path, dpi=100)
