@@ -7,6 +7,9 @@
     lap            max(|error|, min_priority)^alpha      1
     a function     sampler(error), from the signed error  as for proportional; beta is 0 unless given
 
+Ranks come from a heap that is re-sorted now and then. Where errors stay below min_priority, LAP is uniform replay, so
+the actor-critic scripts measure errors against their recent mean. LAP is meant for a Huber loss with that threshold.
+
 Proportional and rank: Schaul et al. 2016, arXiv:1511.05952. LAP: Fujimoto et al. 2020, arXiv:2007.06049.
 """
 

@@ -93,6 +93,7 @@ BLOCKS: dict[str, Callable[..., str]] = {
     "crossings-950": lambda runs: crossings_table(runs, 950),
     "crossings-4000": lambda runs: crossings_table(runs, 4000),
     "differences": differences_table,
+    "compared": lambda runs: differences_table(runs) + "\n\n" + method(runs),
     "differences-mse": lambda runs: differences_table(runs, "uniform-mse"),
     "ingredients": lambda runs: ingredients_table(runs) + "\n\n" + method(runs),
     "time-to-walk": time_to_walk_table,
