@@ -72,12 +72,11 @@ def draw_pooled(studies: dict[str, dict[str, dict[str, Any]]], against: str, pat
     for row, (script, arms) in zip(panels, studies.items(), strict=True):
         for panel, (key, title) in zip(row, titles.items(), strict=True):
             value, low, high = np.array([arm[key] for arm in arms.values()]).T
-            panel.barh(
-                list(arms), (high - low) * [key == "level" or name != against for name in arms], 0.5, low, alpha=0.4
-            )
+            drawn = np.array([key == "level" or name != against for name in arms])  # the baseline only ties itself
+            panel.use_sticky_edges = False
+            panel.barh(list(arms), (high - low) * drawn, left=np.where(drawn, low, value), height=0.5, alpha=0.4)
             panel.plot(value, list(arms), "k|", markersize=14)
             panel.axvline(arms[against][key][0], color="grey", linestyle=":")
-            panel.use_sticky_edges = False
             panel.set(title=f"{script}: {title}")
         row[0].invert_yaxis()
     figure.savefig(path, dpi=100)
