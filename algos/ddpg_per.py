@@ -75,7 +75,8 @@ class Args:
 
     With both --no-layer-norm and --no-normalize-obs, the half-life and each switch that defaults to None are off
     unless they are named, and a run is 200k steps long. Otherwise a run of under 500k steps lowers its step sizes only
-    as far as the default run has by then, unless --final-lr-scale or --anneal-steps is named.
+    as far as the default run has by then, and keeps them there if --resume extends it. To plan for that, name
+    --anneal-steps. The fall is linear, and --final-lr-scale 1 turns it off.
     """
 
     env_id: str = "Pendulum-v1"  # a Gymnasium id, or my_module:MyEnv-v0
@@ -102,7 +103,7 @@ class Args:
     n_step: Count = 3  # rewards summed before the target bootstraps
     actor_lr: Positive = 1e-3  # Adam's step size for the actor
     critic_lr: Positive = 1e-3  # Adam's step size for the critics
-    final_lr_scale: Fraction | None = None  # the step sizes fall linearly to this fraction; None is 0.1 (see above)
+    final_lr_scale: Fraction | None = None  # the step sizes fall to this share; None is 0.1, more in a short run
     anneal_steps: Count | None = None  # when they get there, and beta to 1; None is the first --total-timesteps
     saturation_penalty: NonNegative | None = None  # against a flat tanh; None is 0.001, or 0.1 on raw rewards
     weight_decay: NonNegative = 0.0  # L2 penalty on the critics, added to the gradient (not AdamW's kind)
