@@ -194,6 +194,19 @@ def test_a_study_pools_each_script_over_its_own_tasks(tmp_path):
     assert (tmp_path / "runs.png").exists()
 
 
+@pytest.mark.parametrize("short", ["uniform", "lap"])
+def test_a_task_with_one_seed_leaves_the_pool_without_intervals(short):
+    runs = [
+        record(task, "toy", variant, seed, [[1, 5, score]])
+        for task in "AB"
+        for variant, score in (("uniform", 2), ("lap", 6))
+        for seed in (1, 2)
+        if (task, variant, seed) != ("B", short, 2)
+    ]
+    text = report.pooled_table(report.pool_each_script(runs, {"A": [0, 10], "B": [0, 10]}), "uniform")
+    assert "| lap | 0.60 (too few seeds) | 0.40 (too few seeds) | 1.00 (too few seeds) | 10.0 |" in text
+
+
 @pytest.mark.parametrize("text", ["A", "A=1", "A=1,1", "A=1,x", "A=0,nan", "A=1,2,3"])
 def test_a_scale_needs_two_different_scores(text):
     with pytest.raises(SystemExit, match="TASK=RANDOM,REFERENCE"):

@@ -68,11 +68,12 @@ def draw_pooled(studies: dict[str, dict[str, dict[str, Any]]], against: str, pat
     heights = [len(arms) for arms in studies.values()]
     figure = new_figure(10, 0.7 * len(heights) + 0.4 * sum(heights))
     panels = figure.subplots(len(heights), 2, squeeze=False, sharey="row", height_ratios=heights)
-    titles = {"level": "interquartile mean of the scaled curve", "beats": f"chance of beating {against}"}
+    titles = {"level": "scaled interquartile mean", "beats": f"chance of beating {against}"}
     for row, (script, arms) in zip(panels, studies.items(), strict=True):
         for panel, (key, title) in zip(row, titles.items(), strict=True):
             value, low, high = np.array([arm[key] for arm in arms.values()]).T
             drawn = np.array([key == "level" or name != against for name in arms])  # the baseline only ties itself
+            drawn &= np.array([arm.get("seeds") != 1 for arm in arms.values()])  # one seed has no spread to redraw
             panel.use_sticky_edges = False
             panel.barh(list(arms), (high - low) * drawn, left=np.where(drawn, low, value), height=0.5, alpha=0.4)
             panel.plot(value, list(arms), "k|", markersize=14)

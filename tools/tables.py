@@ -112,7 +112,7 @@ def crossings_table(runs: list[Run], threshold: float | None = None) -> str:
 
 
 def pool(runs: list[Run], scales: Scales, against: str) -> Arms:
-    """By variant: `stats.pooled` against the baseline, and the seconds that one seed of every task takes."""
+    """By variant: `stats.pooled` against the baseline, the seconds for one seed of every task, and the fewest seeds."""
     groups, measures, seconds = grouped(runs), {}, {}
     tasks = sorted({key[:2] for key in groups})
     if unscaled := {env_id for env_id, _ in tasks} - scales.keys():
@@ -123,7 +123,11 @@ def pool(runs: list[Run], scales: Scales, against: str) -> Arms:
         own = [groups[*task, variant] for task in tasks]
         measures[variant] = [scaled_means(group, scales) for group in own]
         seconds[variant] = sum(np.mean([run["curve"][-1][1] for run in group]) for group in own)
-    return {name: pooled(scores, measures[against]) | {"seconds": seconds[name]} for name, scores in measures.items()}
+    return {
+        name: pooled(scores, measures[against])
+        | {"seconds": seconds[name], "seeds": min(map(len, scores + measures[against]))}
+        for name, scores in measures.items()
+    }
 
 
 def scaled_means(group: list[Run], scales: Scales) -> np.ndarray:
@@ -141,7 +145,8 @@ def pooled_table(studies: dict[str, Arms], against: str) -> str:
     rows = []
     for script, arms in studies.items():
         for name, arm in arms.items():
-            level, *others = ("{:.2f} ({:.2f} to {:.2f})".format(*arm[key]) for key in ("level", "gain", "beats"))
+            form = "{:.2f} (too few seeds)" if arm.get("seeds") == 1 else "{:.2f} ({:.2f} to {:.2f})"
+            level, *others = (form.format(*arm[key]) for key in ("level", "gain", "beats"))
             rows.append([script, name, level, *(cell * (name != against) for cell in others), number(arm["seconds"])])
     return table(f"Script|Variant|Interquartile mean (95%)|Gain (95%)|Chance of beating {against} (95%)|Seconds", rows)
 
