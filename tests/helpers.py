@@ -75,7 +75,7 @@ def python(*words, flags="", **options):
 
 
 def checkpoint(run_dir):
-    return torch.load(run_dir / "checkpoint.pt", weights_only=True)
+    return torch.load(run_dir / "checkpoint.pt", "cpu", weights_only=True)
 
 
 def assert_same_model(a, b):
