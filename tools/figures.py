@@ -37,8 +37,10 @@ def draw_overview(runs: list[Run], path: Path) -> None:
     panels = figure.subplots(1, len(tasks), squeeze=False)[0]
     for key, group in groups.items():
         plot_seeds(panels[tasks.index(key[0])], group, True, f"C{kinds.index(key[1:])}")
-    for panel in panels:
-        panel.legend(fontsize="x-small", loc="lower right")
+    lines = {
+        line.get_label().partition(" (")[0]: line for panel in panels for line in panel.get_legend_handles_labels()[0]
+    }
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=len(lines))
     panels[0].set_ylabel("evaluation return")
     figure.savefig(path, dpi=100)
 

@@ -87,7 +87,7 @@ class Args:
 BLOCKS: dict[str, Callable[..., str]] = {
     "scores": scores_block,
     "listed": lambda runs: scores_list(runs) + "\n\n" + method(runs),
-    "nine-minutes": lambda runs: equal_time_table(runs, 9) + "\n\n" + method(runs),
+    "eight-minutes": lambda runs: equal_time_table(runs, 8) + "\n\n" + method(runs),
     "study": study_block,
     "crossings": lambda runs: crossings_table(runs) + "\n\n" + method(runs),
     "crossings-950": lambda runs: crossings_table(runs, 950),
