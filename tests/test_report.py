@@ -177,6 +177,14 @@ def test_a_long_run_is_read_at_the_time_of_the_others_and_at_its_end():
     assert report.scores_list(runs[:2] + runs[3:]) == "A 18.0 at 3k; B 5.00 at 0.7k."
 
 
+def test_each_variant_has_its_own_row_at_equal_time():
+    runs = [record("A", "one", variant, 1, [[1000, 480, score]]) for variant, score in (("default", 2), ("wide", 3))]
+    assert report.equal_time_table(runs, 8).splitlines()[2:] == [
+        "| one | **2.00** (2.00)<br>1k steps, 8 min |",
+        "| one, wide | **3.00** (3.00)<br>1k steps, 8 min |",
+    ]
+
+
 def test_a_study_pools_each_script_over_its_own_tasks(tmp_path):
     means = {("A", "one"): (2, 6), ("B", "two"): (150, 125)}  # uniform's and lap's
     runs = [

@@ -82,18 +82,19 @@ def scores_list(runs: list[Run]) -> str:
 def equal_time_table(runs: list[Run], minutes: float) -> str:
     """Scripts down and tasks across. A run half as long again is also shown at its evaluation nearest to `minutes`."""
     rows: dict[tuple[bool, str], dict[str, str]] = {}
-    for (task, script, _), group in grouped(runs).items():
+    for (task, script, variant), group in grouped(runs).items():
+        name = script if variant == "default" else f"{script}, {variant}"
         curves = np.array([run["curve"] for run in group])
         steps, seconds, _ = np.median(curves, axis=0).T
         nearest = np.abs(seconds - 60 * minutes).argmin()
         for longer, at in [(False, nearest), (True, -1)] if seconds[-1] > 90 * minutes else [(False, -1)]:
             score = f"**{number(curves[:, at, 2].mean())}** ({number(curves[:, at, 2].min())})"
             cost = f"{steps[at] / 1000:,g}k steps, {seconds[at] / 60:.0f} min"
-            rows.setdefault((longer, script), {})[task] = f"{score}<br>{cost}"
+            rows.setdefault((longer, name), {})[task] = f"{score}<br>{cost}"
     tasks = sorted({run["env_id"] for run in runs}, reverse=True)
     lines = [
-        [script + ", to its end" * longer, *(cells.get(task, "not run") for task in tasks)]
-        for (longer, script), cells in sorted(rows.items())
+        [name + ", to its end" * longer, *(cells.get(task, "not run") for task in tasks)]
+        for (longer, name), cells in sorted(rows.items())
     ]
     return table("|".join(["Mean (worst seed)", *tasks]), lines)
 
