@@ -32,13 +32,15 @@ class NStepWindow:
 
     An observation is an array, or a dict of arrays, whose parts come out as `obs.KEY` and `next_obs.KEY`.
     If the steps come with `next_mask`, the legal actions at their `next_obs`, so do the transitions.
+    Any other named array, such as `cost=c`, comes out with the value that it had at the transition's first step.
     """
 
     def __init__(self, n: int, gamma: float) -> None:
         if n < 1 or not 0 <= gamma <= 1:
             raise ValueError(f"n must be at least 1 and gamma in [0, 1], not {n} and {gamma}")
-        self.n, self.gamma = n, gamma
-        self._open: deque[tuple[Any, np.ndarray, float]] = deque()  # steps still waiting for rewards
+        self.n = n
+        self.gamma = gamma
+        self._open: deque[tuple[Any, np.ndarray, dict, float]] = deque()  # steps still waiting for rewards
         self._complete: list[tuple] = []
 
     def push(
@@ -50,14 +52,15 @@ class NStepWindow:
         terminated: bool,
         truncated: bool,
         next_mask: ArrayLike | None = None,
+        **extras: ArrayLike,
     ) -> None:
         """Copy in a step. It completes the transition that began n steps ago, or at an episode's end all of them."""
-        self._open.append((_copy(obs), np.array(action), float(reward)))
+        self._open.append((_copy(obs), np.array(action), _copy(extras), float(reward)))
         while len(self._open) >= (1 if terminated or truncated else self.n):
-            total = sum(self.gamma**k * step[2] for k, step in enumerate(self._open))
+            total = sum(self.gamma**k * step[-1] for k, step in enumerate(self._open))
             discount = 0.0 if terminated else self.gamma ** len(self._open)
             mask = None if next_mask is None else np.array(next_mask)
-            self._complete.append((*self._open.popleft()[:2], total, discount, _copy(next_obs), mask))
+            self._complete.append((*self._open.popleft()[:-1], total, discount, _copy(next_obs), mask))
 
     def ready(self) -> int:
         """How many transitions `take` would return."""
@@ -67,7 +70,9 @@ class NStepWindow:
         """Hand over the complete transitions, for `replay.add(**window.take())`. Many cost little more than one."""
         if not self._complete:
             raise ValueError("no transition is complete; check `ready` first")
-        obs, action, reward, discount, next_obs, masks = zip(*self._complete, strict=True)
+        obs, action, extras, reward, discount, next_obs, masks = zip(*self._complete, strict=True)
+        if any(row.keys() != extras[0].keys() for row in extras):
+            raise ValueError("every step must be pushed with the same named arrays")
         self._complete = []
         return {
             **_stack("obs", obs),
@@ -76,4 +81,5 @@ class NStepWindow:
             "discount": np.array(discount, np.float32),
             **_stack("next_obs", next_obs),
             **({} if masks[0] is None else _stack("next_mask", masks)),
+            **{name: np.array([row[name] for row in extras]) for name in extras[0]},
         }
