@@ -114,50 +114,61 @@ class Actor(nn.Module):
 
 
 class Normalizer(nn.Module):
-    """Standardises each `measured` number by all that it has observed."""
+    """Brings each number to a mean within -1 to 1 and a spread of 0.1 to 3. Sensible units hint at what matters."""
 
-    def __init__(self, measured: np.ndarray) -> None:
+    def __init__(self, size: int) -> None:
         super().__init__()
-        self.measured = measured
-        self.count = nn.Buffer(torch.zeros(()))
-        self.moments = nn.Buffer(torch.zeros(2, len(measured)))  # the mean and the standard deviation
-        self.units = nn.Buffer(torch.tensor([[0.0], [1.0]]).repeat(1, len(measured)))
+        self.moments = nn.Buffer(torch.zeros(4, size, dtype=torch.float64))
+        self.units = nn.Buffer(torch.tensor([[0.0], [1.0], [0.0]]).repeat(1, size))
 
     def observe(self, rows: np.ndarray) -> None:
-        rows = rows.astype(float)
-        mean, std = self.moments.numpy().astype(float)
-        share = len(rows) / int(self.count.add_(len(rows)))
-        gap = rows.mean(axis=0) - mean
-        mean += share * gap
-        std = np.sqrt((1 - share) * std**2 + share * rows.var(axis=0) + share * (1 - share) * gap**2).clip(1e-8)
-        self.moments.numpy()[:] = mean, std
-        std /= std.clip(0.1, 3)
-        mean -= std * mean.clip(-1, 1)
-        np.copyto(self.units.numpy(), [mean, std], where=self.measured)
+        count, mean, variance, was_far = self.moments.numpy()  # views, changed in place
+        reach = np.where(variance > 0, 10 * np.sqrt(variance), np.inf)  # a wild reading counts as only this far off
+        deviation = (rows - mean).clip(-reach, reach)
+        far = (np.abs(deviation) == reach).all(axis=0)
+        count /= 1 + far * was_far  # far off twice running: the env has changed, so the past loses weight
+        count[(variance == 0) & (count > 1)] = 1  # and a constant past says nothing of the spread
+        was_far[:] = far
+        count += len(rows)
+        move = deviation.sum(axis=0) / count
+        mean += move
+        variance += ((deviation * (deviation - move)).sum(axis=0) - len(rows) * variance) / count
+        spread = np.sqrt(variance) + 1e-8
+        self.units.numpy()[:] = mean, (variance > 0) * spread.clip(0.1, 3) / spread, mean.clip(-1, 1)
 
     def forward(self, x: Any) -> Any:
-        shift, scale = self.units.to(x.device) if isinstance(x, Tensor) else self.units.numpy()
-        return ((x - shift) / scale).clip(-10, 10)
+        mean, gain, centre = self.units.to(x.device) if isinstance(x, Tensor) else self.units.numpy()
+        return ((x - mean) * gain + centre).clip(-10, 10)
 
 
 class Scales(nn.Module):
-    """Rewards are divided by the root mean square of those that are not 0."""
+    """Rewards are divided by the root mean square of those that are not 0. It is 1 where they are all 1 or -1.
+
+    A size is trusted once it has come three times lately. Until then a reward counts as at most ten times the
+    largest trusted size, so that a glitch does no harm and a jackpot that recurs counts in full.
+    """
 
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.args = args
-        self.sums = nn.Buffer(torch.zeros(2, dtype=torch.float64))  # of 1, and of the square
+        self.of_rewards = nn.Buffer(torch.zeros(5, dtype=torch.float64))  # count, mean square, the three largest
 
     def observe(self, reward: float) -> None:
         if reward and self.args.normalize_rewards:
-            self.sums.numpy()[:] += (1, reward**2)
+            statistics = self.of_rewards.numpy()
+            count, square, *largest = statistics.tolist()
+            fade = 1 - 4 / (count + 100)  # to a sixteenth, each time that the run doubles in length
+            largest = sorted([abs(reward), *(fade * size for size in largest)])[1:]
+            trusted = min(filter(None, largest))
+            square += (min(abs(reward), 10 * trusted) ** 2 - square) / (count + 1)
+            statistics[:] = count + 1, min(square, (2 * trusted) ** 2), *largest
 
     def reward(self) -> float:
-        count, squares = self.sums.tolist()
-        return math.sqrt(squares / count) if squares else 1.0
+        return math.sqrt(self.of_rewards[1].item()) or 1.0
 
     def scaled(self, rewards: np.ndarray) -> np.ndarray:
-        return rewards / self.reward()
+        limit = 10 * min(filter(None, self.of_rewards.tolist()[2:]), default=math.inf)
+        return rewards.clip(-limit, limit) / self.reward()
 
 
 def n_step_returns(reward: Any, next_value: Any, terminated: Any, truncated: Any, gamma: float) -> np.ndarray:
@@ -210,7 +221,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         rollout = []
         while run.steps < run.total:
             # Act by drawing from the policy, in every env.
-            for index in done.nonzero()[0]:
+            for index in np.flatnonzero(done).tolist():
                 latest[index] = to_vector(space, envs[index].reset(seed=int(rng.integers(2**31)))[0])
             with torch.inference_mode():
                 chosen = actor(tensor(normalizer(latest))).sample().cpu().numpy()
@@ -306,13 +317,6 @@ def to_vector(space: Any, obs: Any) -> np.ndarray:
     return finite(np.array(flat, np.float32).ravel(), "an observation")
 
 
-def from_a_box(space: Any) -> np.ndarray:
-    """Which numbers of that vector come from a Box. One-hots are better left as they are."""
-    if isinstance(space, Dict | Tuple):
-        return np.concatenate([from_a_box(part) for part in (space.values() if isinstance(space, Dict) else space)])
-    return np.full(flatdim(space), isinstance(space, Box))
-
-
 def choices(space: Any) -> list[int]:
     """How many options each part of a discrete action has. The algorithm numbers their combinations from 0."""
     if not isinstance(space, Discrete | MultiDiscrete | MultiBinary):
@@ -346,8 +350,8 @@ class Policy:
         with refusing(f"--device {args.device}"):
             torch.zeros(1, device=args.device).item()
         self.actor = Actor(env, args.hidden).to(args.device).eval()
-        self.normalizer: Any = Normalizer(from_a_box(env.observation_space)) if args.normalize_obs else nn.Identity()
-        self.parts = {"model": self.actor, "normalizer": self.normalizer}
+        self.normalizer: Any = Normalizer(flatdim(env.observation_space)) if args.normalize_obs else nn.Identity()
+        self.parts: dict = {"model": self.actor, "normalizer": self.normalizer}
 
     def outputs(self, obs: Tensor) -> Tensor:
         """For a batch of flat observations, in torch alone: the part that tools/export.py writes."""
@@ -387,7 +391,7 @@ class Run:
         self.rewards: list[list[float]] = [[] for _ in range(args.num_envs)]  # of the episodes under way
         self.steps = 0
         self.total = args.total_timesteps
-        if policy.env.has_wrapper_attr("update_running_mean"):
+        if policy.env.has_wrapper_attr("update_running_mean") and policy.env.get_wrapper_attr("update_running_mean"):
             raise Refusal(f"remove NormalizeObservation and NormalizeReward: {SCRIPT} does that itself, and saves it")
         self.masked = policy.env.has_wrapper_attr("action_masks") or "action_mask" in str(policy.env.observation_space)
         if path := args.init_from:
@@ -480,7 +484,7 @@ def restore(file: Path, parts: dict[str, Any], shape: dict[str, str]) -> None:
             raise ValueError("it is damaged" if archive.testzip() else "its format needs python tools/upgrade.py RUN")
         if differing := [name for name in shape if saved["shape"].get(name, shape[name]) != shape[name]]:
             raise ValueError("; ".join(f"{x} is {saved['shape'][x]} there and {shape[x]} here" for x in differing))
-        for name in parts.keys() & saved.keys():
+        for name in parts.keys() & saved.keys() - {"scales"}:  # a new run's rewards may be of another size
             parts[name].load_state_dict(saved[name])
 
 

@@ -253,48 +253,61 @@ def action_values(q: nn.Module, obs: np.ndarray, device: str) -> np.ndarray:
 
 
 class Normalizer(nn.Module):
-    """Standardises each `measured` number by all that it has observed."""
+    """Standardises each `measured` number by its running mean and spread. One that has never varied reads as 0."""
 
     def __init__(self, measured: np.ndarray) -> None:
         super().__init__()
         self.measured = measured
-        self.count = nn.Buffer(torch.zeros(()))
-        self.moments = nn.Buffer(torch.zeros(2, len(measured)))  # the mean and the standard deviation
+        self.moments = nn.Buffer(torch.zeros(4, len(measured), dtype=torch.float64))
         self.units = nn.Buffer(torch.tensor([[0.0], [1.0]]).repeat(1, len(measured)))
 
     def observe(self, rows: np.ndarray) -> None:
-        rows = rows.astype(float)
-        mean, std = self.moments.numpy().astype(float)
-        share = len(rows) / int(self.count.add_(len(rows)))
-        gap = rows.mean(axis=0) - mean
-        mean += share * gap
-        std = np.sqrt((1 - share) * std**2 + share * rows.var(axis=0) + share * (1 - share) * gap**2).clip(1e-8)
-        self.moments.numpy()[:] = mean, std
-        np.copyto(self.units.numpy(), [mean, std], where=self.measured)
+        count, mean, variance, was_far = self.moments.numpy()  # views, changed in place
+        reach = np.where(variance > 0, 10 * np.sqrt(variance), np.inf)  # a wild reading counts as only this far off
+        deviation = (rows - mean).clip(-reach, reach)
+        far = (np.abs(deviation) == reach).all(axis=0)
+        count /= 1 + far * was_far  # far off twice running: the env has changed, so the past loses weight
+        count[(variance == 0) & (count > 1)] = 1  # and a constant past says nothing of the spread
+        was_far[:] = far
+        count += len(rows)
+        move = deviation.sum(axis=0) / count
+        mean += move
+        variance += ((deviation * (deviation - move)).sum(axis=0) - len(rows) * variance) / count
+        np.copyto(self.units.numpy(), [mean, (variance > 0) / (np.sqrt(variance) + 1e-8)], where=self.measured)
 
     def forward(self, x: Any) -> Any:
-        shift, scale = self.units.to(x.device) if isinstance(x, Tensor) else self.units.numpy()
-        return ((x - shift) / scale).clip(-10, 10)
+        mean, gain = self.units.to(x.device) if isinstance(x, Tensor) else self.units.numpy()
+        return ((x - mean) * gain).clip(-10, 10)
 
 
 class Scales(nn.Module):
-    """Rewards are divided by the root mean square of those that are not 0."""
+    """Rewards are divided by the root mean square of those that are not 0. It is 1 where they are all 1 or -1.
+
+    A size is trusted once it has come three times lately. Until then a reward counts as at most ten times the
+    largest trusted size, so that a glitch does no harm and a jackpot that recurs counts in full.
+    """
 
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.args = args
-        self.sums = nn.Buffer(torch.zeros(2, dtype=torch.float64))  # of 1, and of the square
+        self.of_rewards = nn.Buffer(torch.zeros(5, dtype=torch.float64))  # count, mean square, the three largest
 
     def observe(self, reward: float) -> None:
         if reward and self.args.normalize_rewards:
-            self.sums.numpy()[:] += (1, reward**2)
+            statistics = self.of_rewards.numpy()
+            count, square, *largest = statistics.tolist()
+            fade = 1 - 4 / (count + 100)  # to a sixteenth, each time that the run doubles in length
+            largest = sorted([abs(reward), *(fade * size for size in largest)])[1:]
+            trusted = min(filter(None, largest))
+            square += (min(abs(reward), 10 * trusted) ** 2 - square) / (count + 1)
+            statistics[:] = count + 1, min(square, (2 * trusted) ** 2), *largest
 
     def reward(self) -> float:
-        count, squares = self.sums.tolist()
-        return math.sqrt(squares / count) if squares else 1.0
+        return math.sqrt(self.of_rewards[1].item()) or 1.0
 
     def scaled(self, rewards: np.ndarray) -> np.ndarray:
-        return rewards / self.reward()
+        limit = 10 * self.args.n_step * min(filter(None, self.of_rewards.tolist()[2:]), default=math.inf)
+        return rewards.clip(-limit, limit) / self.reward()
 
 
 # ---- The learning rule
@@ -413,7 +426,7 @@ def rollouts(policy: "Policy", envs: list, epsilon: float, rng: np.random.Genera
     while True:
         news: dict[str, Any] = {"rewards": [], "episodes": [], "masked": False}
         for _ in range(math.ceil(args.rollout_steps / len(envs))):
-            for index in done.nonzero()[0]:
+            for index in np.flatnonzero(done).tolist():
                 latest[index] = to_input(space, envs[index].reset(seed=int(rng.integers(2**31)))[0])
                 so_far[index] = []
             values = action_values(policy.q, policy.normalizer(latest), "cpu")  # (envs, actions)
@@ -584,7 +597,7 @@ def from_extra(extra: str, module: str) -> Any:
         return importlib.import_module(module)
 
 
-def make_game(args: Args, limit: Any, kwargs: dict[str, Any]) -> gym.Env:
+def make_game(args: Args, limit: Any, kwargs: Any) -> gym.Env:
     """On Atari: up to 30 no-ops, 4 emulator frames a step, 84x84 grey, the last 4 stacked, and half an hour a game."""
     if args.env_id.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gym.registry:
         from_extra("minatar", "minatar.gym").register_envs()
@@ -596,7 +609,7 @@ def make_game(args: Args, limit: Any, kwargs: dict[str, Any]) -> gym.Env:
     if not (atari if args.atari_preprocessing is None else args.atari_preprocessing):
         return gym.make(args.env_id, limit and -1, disable_env_checker=True, **kwargs)
     from_extra("atari", "cv2").setNumThreads(1)
-    env = gym.make(args.env_id, **{"frameskip": 1} | kwargs)  # v5 would skip 4 frames by itself, making 16
+    env = gym.make(args.env_id, disable_env_checker=True, **{"frameskip": 1} | kwargs)  # or v5 would skip too
     can_wait = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"  # Backgammon cannot
     env = gym.wrappers.AtariPreprocessing(env, noop_max=30 if can_wait else 0)
     env = gym.wrappers.FrameStackObservation(Serve(env), 4)
@@ -697,7 +710,7 @@ class Policy:
         self.q = QNetwork(args, env).to(args.device).eval()
         self.normalizing = args.normalize_obs and not is_image(env.observation_space)
         self.normalizer: Any = Normalizer(from_a_box(env.observation_space)) if self.normalizing else nn.Identity()
-        self.parts = {"model": self.q, "normalizer": self.normalizer, "scales": self.scales}
+        self.parts: dict = {"model": self.q, "normalizer": self.normalizer, "scales": self.scales}
 
     def outputs(self, obs: Tensor) -> Tensor:
         """For a batch of flat observations, in torch alone: the part that tools/export.py writes."""
@@ -796,7 +809,7 @@ def work(rank: int, env_fn: Callable | None) -> None:
 
 def join_and_work(rank: int, env_fn: Callable | None) -> dict[str, Any]:
     if folder := os.environ.get("APEX_FOLDER"):
-        env_fn = pickle.loads(Path(folder, "env_fn").read_bytes()).fn  # from the learner's private folder
+        env_fn = pickle.loads(Path(folder, "env_fn").read_bytes())()  # from the learner's private folder
         threading.Thread(target=end_with_learner, daemon=True).start()
         print("started", flush=True)
         os.dup2(2, 1)  # nobody reads that pipe again
@@ -857,10 +870,10 @@ class Workers:
     def hear_tester(self, waiting: bool) -> None:
         """Take the tester's answer if it has come. The clock stops while waiting for it."""
         if self.testing and (waiting or self.testing[0].done()):
-            answer, *about = self.testing
+            answer, steps, seconds, policy = self.testing
             self.testing = None
             paused = time.monotonic()
-            self.run.record(json.loads(str(answer.result().get("episodes", []))), *about)
+            self.run.record(json.loads(str(answer.result().get("episodes", []))), steps, seconds, policy)
             self.run.started += time.monotonic() - paused
 
     def finish(self) -> None:
@@ -889,10 +902,10 @@ def learner_settings(args: Any, env_fn: Callable | None) -> Any:
     return replace(args, num_actors=int(os.environ["WORLD_SIZE"]) - FIRST_ACTOR)
 
 
-def start_workers(folder: Path, size: int, env_fn: Callable | None, closing: ExitStack) -> list[subprocess.Popen]:
+def start_workers(folder: Path, size: int, env_fn: Any, closing: ExitStack) -> list[subprocess.Popen]:
     """Run this file once more for each rank, out of reach of the terminal's Ctrl-C."""
     with refusing("env_fn must be pickled for the workers"):
-        (folder / "env_fn").write_bytes(pickle.dumps(CloudpickleWrapper(env_fn)))
+        (folder / "env_fn").write_bytes(pickle.dumps(CloudpickleWrapper(lambda: env_fn)))
     shared = {"APEX_FOLDER": str(folder), "WORLD_SIZE": str(size), "PYTHONPATH": os.pathsep.join(sys.path)}
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "start_new_session": True}
     children = []
@@ -939,7 +952,8 @@ class Run:
         self.result: dict[str, Any] = {"steps": 0, "seconds": 0.0, "eval_return": -math.inf, "curve": []}
         self.recent: deque[tuple[float, dict]] = deque(maxlen=10)  # training episodes' returns and last infos
         self.signal = 0
-        if policy.env.has_wrapper_attr("update_running_mean") and not args.resume:
+        normalized = policy.env.has_wrapper_attr("update_running_mean")
+        if normalized and policy.env.get_wrapper_attr("update_running_mean") and not args.resume:
             raise Refusal(f"remove NormalizeObservation and NormalizeReward: {SCRIPT} does that itself, and saves it")
         self.masked = policy.env.has_wrapper_attr("action_masks") or "action_mask" in str(policy.env.observation_space)
         self.take_folder(closing)
@@ -960,11 +974,12 @@ class Run:
     def take_folder(self, closing: ExitStack) -> None:
         """Lock it, load the run that it holds or the warm start, and write the settings and a copy of this script."""
         args = self.args
+        self.states({name: part for name, part in self.parts.items() if name != "replay"})  # better refused now
         held = {name for name in ("checkpoint.pt", "best.pt", "result.json") if (self.folder / name).exists()}
         if held and not args.resume:
             raise Refusal(f"--run-dir {self.folder} holds a run already; --resume goes on with it")
         if (path := args.init_from) and "checkpoint.pt" not in held:
-            learned = self.modules
+            learned = {name: part for name, part in self.modules.items() if name != "scales"}  # rewards may differ
             restore(path if path.suffix == ".pt" else path / "checkpoint.pt", learned, self.shape)
         with refusing(f"--run-dir {self.folder}"):
             closing.enter_context(filelock.FileLock(self.folder / "lock", timeout=0))  # which also makes the folder

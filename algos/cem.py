@@ -78,23 +78,30 @@ class Args:
 
 
 class Normalizer(nn.Module):
-    """Standardises by the mean and variance of all that it has observed."""
+    """Standardises each number by its running mean and spread. One that has never varied reads as 0."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.moments = nn.Buffer(torch.zeros(3, size, dtype=torch.float64))
+        self.moments = nn.Buffer(torch.zeros(4, size, dtype=torch.float64))
+        self.units = nn.Buffer(torch.tensor([[0.0], [1.0]]).repeat(1, size))
 
     def observe(self, rows: np.ndarray) -> None:
-        count, mean, variance = self.moments.numpy()  # views, changed in place
+        count, mean, variance, was_far = self.moments.numpy()  # views, changed in place
+        reach = np.where(variance > 0, 10 * np.sqrt(variance), np.inf)  # a wild reading counts as only this far off
+        deviation = (rows - mean).clip(-reach, reach)
+        far = (np.abs(deviation) == reach).all(axis=0)
+        count /= 1 + far * was_far  # far off twice running: the env has changed, so the past loses weight
+        count[(variance == 0) & (count > 1)] = 1  # and a constant past says nothing of the spread
+        was_far[:] = far
         count += len(rows)
-        deviation = rows - mean
-        mean += deviation.sum(0) / count
-        variance += ((deviation * (rows - mean)).sum(0) - len(rows) * variance) / count
+        move = deviation.sum(axis=0) / count
+        mean += move
+        variance += ((deviation * (deviation - move)).sum(axis=0) - len(rows) * variance) / count
+        self.units.numpy()[:] = mean, (variance > 0) / (np.sqrt(variance) + 1e-8)
 
     def forward(self, x: Any) -> Any:
-        count, mean, variance = self.moments.to(x.device) if isinstance(x, Tensor) else self.moments.numpy()
-        z = ((x - mean) / (variance + 1e-8) ** 0.5).clip(-10, 10)
-        return z.float() if isinstance(x, Tensor) else z.astype(np.float32) if count[0] else x
+        mean, gain = self.units.to(x.device) if isinstance(x, Tensor) else self.units.numpy()
+        return ((x - mean) * gain).clip(-10, 10)
 
 
 def act(weights: np.ndarray, obs: np.ndarray, space: gym.Space) -> np.ndarray:
@@ -242,7 +249,7 @@ class Policy:
         outputs = flatdim(space) if isinstance(space, Box) else math.prod(choices(space))
         self.mean = torch.zeros(outputs, flatdim(env.observation_space) + 1, dtype=torch.float64)  # the bias is last
         self.normalizer: Any = Normalizer(flatdim(env.observation_space)) if args.normalize_obs else nn.Identity()
-        self.parts = {"model": nn.ParameterDict({"mean": self.mean}), "normalizer": self.normalizer}
+        self.parts: dict = {"model": nn.ParameterDict({"mean": self.mean}), "normalizer": self.normalizer}
 
     def outputs(self, obs: Tensor) -> Tensor:
         """For a batch of flat observations, in torch alone: the part that tools/export.py writes."""
@@ -279,7 +286,7 @@ class Run:
         self.rewards: list[float] = []  # of the episode under way
         self.steps = 0
         self.total = args.total_timesteps
-        if policy.env.has_wrapper_attr("update_running_mean"):
+        if policy.env.has_wrapper_attr("update_running_mean") and policy.env.get_wrapper_attr("update_running_mean"):
             raise Refusal(f"remove NormalizeObservation and NormalizeReward: {SCRIPT} does that itself, and saves it")
         self.masked = policy.env.has_wrapper_attr("action_masks") or "action_mask" in str(policy.env.observation_space)
         if path := args.init_from:

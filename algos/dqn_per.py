@@ -198,48 +198,61 @@ def action_values(q: nn.Module, obs: np.ndarray, device: str) -> np.ndarray:
 
 
 class Normalizer(nn.Module):
-    """Standardises each `measured` number by all that it has observed."""
+    """Standardises each `measured` number by its running mean and spread. One that has never varied reads as 0."""
 
     def __init__(self, measured: np.ndarray) -> None:
         super().__init__()
         self.measured = measured
-        self.count = nn.Buffer(torch.zeros(()))
-        self.moments = nn.Buffer(torch.zeros(2, len(measured)))  # the mean and the standard deviation
+        self.moments = nn.Buffer(torch.zeros(4, len(measured), dtype=torch.float64))
         self.units = nn.Buffer(torch.tensor([[0.0], [1.0]]).repeat(1, len(measured)))
 
     def observe(self, rows: np.ndarray) -> None:
-        rows = rows.astype(float)
-        mean, std = self.moments.numpy().astype(float)
-        share = len(rows) / int(self.count.add_(len(rows)))
-        gap = rows.mean(axis=0) - mean
-        mean += share * gap
-        std = np.sqrt((1 - share) * std**2 + share * rows.var(axis=0) + share * (1 - share) * gap**2).clip(1e-8)
-        self.moments.numpy()[:] = mean, std
-        np.copyto(self.units.numpy(), [mean, std], where=self.measured)
+        count, mean, variance, was_far = self.moments.numpy()  # views, changed in place
+        reach = np.where(variance > 0, 10 * np.sqrt(variance), np.inf)  # a wild reading counts as only this far off
+        deviation = (rows - mean).clip(-reach, reach)
+        far = (np.abs(deviation) == reach).all(axis=0)
+        count /= 1 + far * was_far  # far off twice running: the env has changed, so the past loses weight
+        count[(variance == 0) & (count > 1)] = 1  # and a constant past says nothing of the spread
+        was_far[:] = far
+        count += len(rows)
+        move = deviation.sum(axis=0) / count
+        mean += move
+        variance += ((deviation * (deviation - move)).sum(axis=0) - len(rows) * variance) / count
+        np.copyto(self.units.numpy(), [mean, (variance > 0) / (np.sqrt(variance) + 1e-8)], where=self.measured)
 
     def forward(self, x: Any) -> Any:
-        shift, scale = self.units.to(x.device) if isinstance(x, Tensor) else self.units.numpy()
-        return ((x - shift) / scale).clip(-10, 10)
+        mean, gain = self.units.to(x.device) if isinstance(x, Tensor) else self.units.numpy()
+        return ((x - mean) * gain).clip(-10, 10)
 
 
 class Scales(nn.Module):
-    """Rewards are divided by the root mean square of those that are not 0."""
+    """Rewards are divided by the root mean square of those that are not 0. It is 1 where they are all 1 or -1.
+
+    A size is trusted once it has come three times lately. Until then a reward counts as at most ten times the
+    largest trusted size, so that a glitch does no harm and a jackpot that recurs counts in full.
+    """
 
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.args = args
-        self.sums = nn.Buffer(torch.zeros(2, dtype=torch.float64))  # of 1, and of the square
+        self.of_rewards = nn.Buffer(torch.zeros(5, dtype=torch.float64))  # count, mean square, the three largest
 
     def observe(self, reward: float) -> None:
         if reward and self.args.normalize_rewards:
-            self.sums.numpy()[:] += (1, reward**2)
+            statistics = self.of_rewards.numpy()
+            count, square, *largest = statistics.tolist()
+            fade = 1 - 4 / (count + 100)  # to a sixteenth, each time that the run doubles in length
+            largest = sorted([abs(reward), *(fade * size for size in largest)])[1:]
+            trusted = min(filter(None, largest))
+            square += (min(abs(reward), 10 * trusted) ** 2 - square) / (count + 1)
+            statistics[:] = count + 1, min(square, (2 * trusted) ** 2), *largest
 
     def reward(self) -> float:
-        count, squares = self.sums.tolist()
-        return math.sqrt(squares / count) if squares else 1.0
+        return math.sqrt(self.of_rewards[1].item()) or 1.0
 
     def scaled(self, rewards: np.ndarray) -> np.ndarray:
-        return rewards / self.reward()
+        limit = 10 * self.args.n_step * min(filter(None, self.of_rewards.tolist()[2:]), default=math.inf)
+        return rewards.clip(-limit, limit) / self.reward()
 
 
 # ---- The learning rule
@@ -349,7 +362,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             rounds = step // args.train_every - run.steps // args.train_every  # of updates, after this step
 
             # Act in every env: at random to begin with, then epsilon-greedily.
-            for index in done.nonzero()[0]:  # each episode is seeded, so a checkpoint between two needs nothing else
+            for index in np.flatnonzero(done).tolist():  # each episode is seeded, so a resumed run can repeat it
                 seen, info = envs[index].reset(seed=int(rng.integers(2**31)))
                 latest[index] = to_vector(space, seen)
                 legal[index] = legal_actions(policy.env.action_space, find_mask(args, envs[index], seen, info))
@@ -394,7 +407,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                 run.log(readings | {"train/epsilon": epsilon})
             if run.steps % args.eval_every < len(envs):
                 run.evaluate()
-            if run.save_due(done.any()):
+            if run.save_due(any(done)):
                 run.save()
         run.evaluate()
         if not adam.state:
@@ -518,7 +531,7 @@ class Policy:
             torch.zeros(1, device=args.device).item()
         self.q = QNetwork(args, env).to(args.device).eval()
         self.normalizer: Any = Normalizer(from_a_box(env.observation_space)) if args.normalize_obs else nn.Identity()
-        self.parts = {"model": self.q, "normalizer": self.normalizer}
+        self.parts: dict = {"model": self.q, "normalizer": self.normalizer}
 
     def outputs(self, obs: Tensor) -> Tensor:
         """For a batch of flat observations, in torch alone: the part that tools/export.py writes."""
@@ -564,7 +577,8 @@ class Run:
         self.recent: deque[tuple[float, dict]] = deque(maxlen=10)  # training episodes' returns and last infos
         self.rewards: list[list[float]] = [[] for _ in range(args.num_envs)]  # of the episodes under way
         self.signal = 0
-        if policy.env.has_wrapper_attr("update_running_mean") and not args.resume:
+        normalized = policy.env.has_wrapper_attr("update_running_mean")
+        if normalized and policy.env.get_wrapper_attr("update_running_mean") and not args.resume:
             raise Refusal(f"remove NormalizeObservation and NormalizeReward: {SCRIPT} does that itself, and saves it")
         self.take_folder(closing)
         self.steps = self.saved_at = self.result["steps"]
@@ -584,11 +598,12 @@ class Run:
     def take_folder(self, closing: ExitStack) -> None:
         """Lock it, load the run that it holds or the warm start, and write the settings and a copy of this script."""
         args = self.args
+        self.states({name: part for name, part in self.parts.items() if name != "replay"})  # better refused now
         held = {name for name in ("checkpoint.pt", "best.pt", "result.json") if (self.folder / name).exists()}
         if held and not args.resume:
             raise Refusal(f"--run-dir {self.folder} holds a run already; --resume goes on with it")
         if (path := args.init_from) and "checkpoint.pt" not in held:
-            learned = self.modules
+            learned = {name: part for name, part in self.modules.items() if name != "scales"}  # rewards may differ
             restore(path if path.suffix == ".pt" else path / "checkpoint.pt", learned, self.shape)
         with refusing(f"--run-dir {self.folder}"):
             closing.enter_context(filelock.FileLock(self.folder / "lock", timeout=0))  # which also makes the folder

@@ -164,42 +164,49 @@ def act(actor: Actor, obs: np.ndarray, legal: np.ndarray, device: str, rng: np.r
 
 
 class Normalizer(nn.Module):
-    """Standardises by the mean and variance of all that it has observed."""
+    """Standardises each number by its running mean and spread. One that has never varied reads as 0."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.moments = nn.Buffer(torch.zeros(3, size, dtype=torch.float64))
+        self.moments = nn.Buffer(torch.zeros(4, size, dtype=torch.float64))
+        self.units = nn.Buffer(torch.tensor([[0.0], [1.0]]).repeat(1, size))
 
     def observe(self, rows: np.ndarray) -> None:
-        count, mean, variance = self.moments.numpy()  # views, changed in place
+        count, mean, variance, was_far = self.moments.numpy()  # views, changed in place
+        reach = np.where(variance > 0, 10 * np.sqrt(variance), np.inf)  # a wild reading counts as only this far off
+        deviation = (rows - mean).clip(-reach, reach)
+        far = (np.abs(deviation) == reach).all(axis=0)
+        count /= 1 + far * was_far  # far off twice running: the env has changed, so the past loses weight
+        count[(variance == 0) & (count > 1)] = 1  # and a constant past says nothing of the spread
+        was_far[:] = far
         count += len(rows)
-        deviation = rows - mean
-        mean += deviation.sum(0) / count
-        variance += ((deviation * (rows - mean)).sum(0) - len(rows) * variance) / count
+        move = deviation.sum(axis=0) / count
+        mean += move
+        variance += ((deviation * (deviation - move)).sum(axis=0) - len(rows) * variance) / count
+        self.units.numpy()[:] = mean, (variance > 0) / (np.sqrt(variance) + 1e-8)
 
     def forward(self, x: Any) -> Any:
-        count, mean, variance = self.moments.to(x.device) if isinstance(x, Tensor) else self.moments.numpy()
-        z = ((x - mean) / (variance + 1e-8) ** 0.5).clip(-10, 10)
-        return z.float() if isinstance(x, Tensor) else z.astype(np.float32) if count[0] else x
+        mean, gain = self.units.to(x.device) if isinstance(x, Tensor) else self.units.numpy()
+        return ((x - mean) * gain).clip(-10, 10)
 
 
 class Scales(nn.Module):
-    """Rewards are divided by the running standard deviation of the discounted return."""
+    """Rewards are divided by a quarter of the returns' peak, which keeps values within about -4 to 4 in any units.
 
-    def __init__(self, args: Args) -> None:
+    That peak is the third highest of recent rollouts, so a glitch does not move it, and a jackpot that recurs does.
+    """
+
+    def __init__(self) -> None:
         super().__init__()
-        self.args = args
-        self.so_far = np.zeros(args.num_envs)
-        self.return_stats = Normalizer(1)
+        self.of_returns = nn.Buffer(torch.zeros(4, dtype=torch.float64))  # count, the three highest peaks
 
-    def scaled(self, rewards: np.ndarray, done: np.ndarray) -> np.ndarray:
-        returns = np.zeros_like(rewards)
-        for t in range(len(rewards)):
-            returns[t] = self.args.gamma * self.so_far + rewards[t]
-            self.so_far = returns[t] * ~done[t]
-        self.return_stats.observe(returns.reshape(-1, 1))
-        spread = math.sqrt(self.return_stats.moments[2].item() + 1e-8)
-        return (rewards / spread).clip(-10, 10) if self.args.normalize_rewards else rewards
+    def scaled(self, rewards: np.ndarray, returns: np.ndarray) -> np.ndarray:
+        """Not shifted, as a shift would reward or punish surviving. Only what is ten times the peak is clipped."""
+        count, *peaks = self.of_returns.tolist()
+        if returns.any():  # a peak fades to a sixteenth each time that the run doubles in length
+            peaks = sorted([np.abs(returns).max(), *(peak * (1 - 4 / (count + 50)) for peak in peaks)])[1:]
+            self.of_returns.numpy()[:] = count + 1, *peaks
+        return (4 * rewards / min(filter(None, peaks), default=1)).clip(-40, 40)
 
 
 # ---- The learning rule
@@ -231,7 +238,8 @@ def to_samples(rollout: list[tuple], actor: Actor, critic: nn.Module, scales: Sc
     reward, terminated, done = columns[4:]
     value = critic(obs).view(reward.shape).cpu().numpy()
     next_value = critic(next_obs).view(reward.shape).cpu().numpy()
-    reward = scales.scaled(reward, done)
+    if args.normalize_rewards:
+        reward = scales.scaled(reward, returns=gae(reward, done, args.gamma))
     delta = reward + args.gamma * next_value * ~terminated - value  # past a time limit, V still counts
     advantage = gae(delta, done, args.gamma * args.gae_lambda)
     advantages, values = (obs.new_tensor(x).flatten() for x in (advantage, value))
@@ -296,7 +304,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         critic = mlp([flatdim(space), *(args.critic_hidden or args.hidden), 1], last_gain=1.0)
         both = nn.ModuleList([actor, critic]).to(args.device).eval()
         adam = torch.optim.Adam([{"params": actor.parameters()}, {"params": critic.parameters()}], eps=1e-5, fused=True)
-        scales = Scales(args)
+        scales = Scales()
         run = Run(policy, env_fn, on_eval, rng, {"critic": critic, "adam": adam, "scales": scales}, closing)
 
         seeds = dict(enumerate((rng.integers(2**30) + np.arange(len(envs))).tolist()))
@@ -306,7 +314,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         rollout = []
         while run.steps < run.total:
             # Act in every env. The rollout keeps observations as the policy saw them, so the first ratio is 1.
-            for index in done.nonzero()[0]:
+            for index in np.flatnonzero(done).tolist():
                 seen, info = envs[index].reset(seed=seeds.pop(index, None))  # later episodes go on from the first seed
                 latest[index] = to_vector(space, seen)
                 legal[index] = legal_actions(policy.env.action_space, find_mask(args, envs[index], seen, info))
@@ -458,11 +466,11 @@ def legal_actions(space: Any, mask: Any, ended: bool = False) -> np.ndarray:
 class Worker(gym.Wrapper):
     """An env in a process of its own. The one that it wraps is a closed copy, which only shows the spaces."""
 
-    def __init__(self, args: Args, env_fn: Callable | None) -> None:
+    def __init__(self, args: Args, env_fn: Any) -> None:
         with make_env(args, env_fn) as env:
             super().__init__(env)
         self.pipe, theirs = multiprocessing.Pipe()
-        given = (theirs, self.pipe, vars(args), CloudpickleWrapper(env_fn))
+        given = (theirs, self.pipe, vars(args), CloudpickleWrapper(lambda: env_fn))
         self.process = multiprocessing.Process(target=serve, args=given)
         self.process.start()
         theirs.close()
@@ -481,12 +489,12 @@ class Worker(gym.Wrapper):
         self.process.kill()
 
 
-def serve(pipe: Any, other_end: Any, settings: dict[str, Any], env_fn: Any) -> None:
+def serve(pipe: Any, other_end: Any, settings: dict[str, Any], get_env_fn: Callable) -> None:
     """A worker's life. It leaves Ctrl-C to the run, and ends when the run's end of the pipe closes."""
     other_end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     args = Args(**settings)
-    with make_env(args, env_fn.fn) as env, suppress(EOFError, BrokenPipeError):
+    with make_env(args, get_env_fn()) as env, suppress(EOFError, BrokenPipeError):
         while True:
             action, seed = pipe.recv()
             if seed is not None:  # or forked workers would all draw the same numbers from the global generators
@@ -511,7 +519,7 @@ class Policy:
             torch.zeros(1, device=args.device).item()
         self.actor = Actor(env, args.hidden).to(args.device).eval()
         self.normalizer: Any = Normalizer(flatdim(env.observation_space)) if args.normalize_obs else nn.Identity()
-        self.parts = {"model": self.actor, "normalizer": self.normalizer}
+        self.parts: dict = {"model": self.actor, "normalizer": self.normalizer}
 
     def outputs(self, obs: Tensor) -> Tensor:
         """For a batch of flat observations, in torch alone: the part that tools/export.py writes."""
@@ -555,7 +563,8 @@ class Run:
         self.result: dict[str, Any] = {"steps": 0, "seconds": 0.0, "eval_return": -math.inf, "curve": []}
         self.recent: deque[tuple[float, dict]] = deque(maxlen=10)  # training episodes' returns and last infos
         self.rewards: list[list[float]] = [[] for _ in range(args.num_envs)]  # of the episodes under way
-        if policy.env.has_wrapper_attr("update_running_mean") and not args.resume:
+        normalized = policy.env.has_wrapper_attr("update_running_mean")
+        if normalized and policy.env.get_wrapper_attr("update_running_mean") and not args.resume:
             raise Refusal(f"remove NormalizeObservation and NormalizeReward: {SCRIPT} does that itself, and saves it")
         self.take_folder(closing)
         self.steps = self.result["steps"]
@@ -574,11 +583,12 @@ class Run:
     def take_folder(self, closing: ExitStack) -> None:
         """Lock it, load the run that it holds or the warm start, and write the settings and a copy of this script."""
         args = self.args
+        self.states(self.parts)  # what cannot be saved is better refused now
         held = {name for name in ("checkpoint.pt", "best.pt", "result.json") if (self.folder / name).exists()}
         if held and not args.resume:
             raise Refusal(f"--run-dir {self.folder} holds a run already; --resume goes on with it")
         if (path := args.init_from) and "checkpoint.pt" not in held:
-            learned = self.modules
+            learned = {name: part for name, part in self.modules.items() if name != "scales"}  # rewards may differ
             restore(path if path.suffix == ".pt" else path / "checkpoint.pt", learned, self.shape)
         with refusing(f"--run-dir {self.folder}"):
             closing.enter_context(filelock.FileLock(self.folder / "lock", timeout=0))  # which also makes the folder

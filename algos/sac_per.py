@@ -266,49 +266,65 @@ def act(nets: Networks, normalizer: nn.Module, latest: list[dict], noise: np.nda
 
 
 class Normalizer(nn.Module):
-    """Standardises by the mean and variance of all that it has observed."""
+    """Standardises each number by its running mean and spread. One that has never varied reads as 0."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.moments = nn.Buffer(torch.zeros(3, size, dtype=torch.float64))
+        self.moments = nn.Buffer(torch.zeros(4, size, dtype=torch.float64))
+        self.units = nn.Buffer(torch.tensor([[0.0], [1.0]]).repeat(1, size))
 
     def observe(self, rows: np.ndarray) -> None:
-        count, mean, variance = self.moments.numpy()  # views, changed in place
+        count, mean, variance, was_far = self.moments.numpy()  # views, changed in place
+        reach = np.where(variance > 0, 10 * np.sqrt(variance), np.inf)  # a wild reading counts as only this far off
+        deviation = (rows - mean).clip(-reach, reach)
+        far = (np.abs(deviation) == reach).all(axis=0)
+        count /= 1 + far * was_far  # far off twice running: the env has changed, so the past loses weight
+        count[(variance == 0) & (count > 1)] = 1  # and a constant past says nothing of the spread
+        was_far[:] = far
         count += len(rows)
-        deviation = rows - mean
-        mean += deviation.sum(0) / count
-        variance += ((deviation * (rows - mean)).sum(0) - len(rows) * variance) / count
+        move = deviation.sum(axis=0) / count
+        mean += move
+        variance += ((deviation * (deviation - move)).sum(axis=0) - len(rows) * variance) / count
+        self.units.numpy()[:] = mean, (variance > 0) / (np.sqrt(variance) + 1e-8)
 
     def forward(self, x: Any) -> Any:
-        count, mean, variance = self.moments.to(x.device) if isinstance(x, Tensor) else self.moments.numpy()
-        z = ((x - mean) / (variance + 1e-8) ** 0.5).clip(-10, 10)
-        return z.float() if isinstance(x, Tensor) else z.astype(np.float32) if count[0] else x
+        mean, gain = self.units.to(x.device) if isinstance(x, Tensor) else self.units.numpy()
+        return ((x - mean) * gain).clip(-10, 10)
 
 
 class Scales(nn.Module):
-    """What rewards and TD errors are measured in, so that neither depends on the env's units."""
+    """What rewards and TD errors are measured in, so that neither depends on the env's units.
+
+    An episode's peak is the largest size of its running return, G = gamma G + r. Rewards are divided by a quarter of
+    the third highest recent peak, which keeps values within about -4 to 4 and is not moved by a lone glitch.
+    """
 
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.args = args
-        self.returns: dict[int, float] = {}  # G = gamma G + r, for each env's episode so far
-        self.of_returns = nn.Buffer(torch.zeros(4, dtype=torch.float64))  # count, mean, variance, largest |G|
+        self.under_way: dict[int, tuple[float, float, int]] = {}  # by env: G, its peak and the steps so far
+        self.of_returns = nn.Buffer(torch.zeros(4, dtype=torch.float64))  # count, the three highest peaks
         self.of_errors = nn.Buffer(torch.zeros(2, dtype=torch.float64))  # count, recent mean |error|
 
     def observe(self, reward: float, done: bool, env: int = 0) -> None:
-        total = self.args.gamma * self.returns.get(env, 0.0) + reward
-        self.returns[env] = 0.0 if done else total
-        count, mean, variance, largest = self.of_returns.tolist()
-        shift = (total - mean) / (count + 1)
-        variance += ((total - mean) * (total - mean - shift) - variance) / (count + 1)
-        self.of_returns.numpy()[:] = count + 1, mean + shift, variance, max(largest, abs(total))
+        total, peak, steps = self.under_way.pop(env, (0.0, 0.0, 1))
+        total = self.args.gamma * total + reward
+        peak = max(peak, abs(total))
+        if not done and steps < 1000:  # a longer episode counts as several
+            self.under_way[env] = total, peak, steps + 1
+        elif peak:
+            count, *peaks = self.of_returns.tolist()
+            fade = 1 - 4 / (count + 100)  # to a sixteenth, each time that the run doubles in length
+            self.of_returns.numpy()[:] = count + 1, *sorted([peak, *(fade * old for old in peaks)])[1:]
 
     def reward(self) -> float:
-        _, _, variance, largest = self.of_returns.tolist()
-        return max(math.sqrt(max(variance, 0)), largest / 5) if self.args.normalize_rewards and largest else 1.0
+        so_far = max((peak for _, peak, _ in self.under_way.values()), default=0.0)  # until an episode has ended
+        peak = min(filter(None, self.of_returns.tolist()[1:]), default=so_far)
+        return peak / 4 if peak and self.args.normalize_rewards else 1.0
 
     def scaled(self, rewards: np.ndarray) -> np.ndarray:
-        return rewards / self.reward()
+        """Not shifted, as a shift would reward or punish surviving. Only what is ten times that peak is clipped."""
+        return (rewards / self.reward()).clip(-40, 40) if self.args.normalize_rewards else rewards
 
     def observe_error(self, error: float) -> None:
         count, mean = self.of_errors.tolist()
@@ -447,7 +463,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             rounds = step // args.train_every - run.steps // args.train_every  # of updates, after this step
 
             # Act in every env: at random to begin with, then by drawing from the actor.
-            for index in done.nonzero()[0]:  # each episode is seeded, so a checkpoint between two needs nothing else
+            for index in np.flatnonzero(done).tolist():  # each episode is seeded, so a resumed run can repeat it
                 latest[index] = to_arrays(space, envs[index].reset(seed=int(rng.integers(2**31)))[0])
             if policy.normalizing:
                 policy.normalizer.observe(np.array([obs["vector"] for obs in latest]))
@@ -502,7 +518,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                 run.log(readings | {"train/temperature": nets.log_temperature.exp().item()})
             if run.steps % args.eval_every < len(envs):
                 run.evaluate()
-            if run.save_due(done.any()):
+            if run.save_due(any(done)):
                 run.save()
         run.evaluate()
         if not critic_adam.state:
@@ -630,7 +646,7 @@ class Policy:
         self.nets = Networks(args, env).to(args.device).eval()
         self.normalizing = args.normalize_obs and self.nets.encoder.vector_size
         self.normalizer: Any = Normalizer(self.nets.encoder.vector_size) if self.normalizing else nn.Identity()
-        self.parts = {"model": self.nets, "normalizer": self.normalizer, "scales": self.scales}
+        self.parts: dict = {"model": self.nets, "normalizer": self.normalizer, "scales": self.scales}
 
     def encode(self, flat: Tensor) -> Tensor:
         spaces = [part for part, _ in leaves(self.env.observation_space, self.env.observation_space)]
@@ -694,7 +710,8 @@ class Run:
         self.recent: deque[tuple[float, dict]] = deque(maxlen=10)  # training episodes' returns and last infos
         self.rewards: list[list[float]] = [[] for _ in range(args.num_envs)]  # of the episodes under way
         self.signal = 0
-        if policy.env.has_wrapper_attr("update_running_mean") and not args.resume:
+        normalized = policy.env.has_wrapper_attr("update_running_mean")
+        if normalized and policy.env.get_wrapper_attr("update_running_mean") and not args.resume:
             raise Refusal(f"remove NormalizeObservation and NormalizeReward: {SCRIPT} does that itself, and saves it")
         self.take_folder(closing)
         self.steps = self.saved_at = self.result["steps"]
@@ -714,11 +731,12 @@ class Run:
     def take_folder(self, closing: ExitStack) -> None:
         """Lock it, load the run that it holds or the warm start, and write the settings and a copy of this script."""
         args = self.args
+        self.states({name: part for name, part in self.parts.items() if name != "replay"})  # better refused now
         held = {name for name in ("checkpoint.pt", "best.pt", "result.json") if (self.folder / name).exists()}
         if held and not args.resume:
             raise Refusal(f"--run-dir {self.folder} holds a run already; --resume goes on with it")
         if (path := args.init_from) and "checkpoint.pt" not in held:
-            learned = self.modules
+            learned = {name: part for name, part in self.modules.items() if name != "scales"}  # rewards may differ
             restore(path if path.suffix == ".pt" else path / "checkpoint.pt", learned, self.shape)
         with refusing(f"--run-dir {self.folder}"):
             closing.enter_context(filelock.FileLock(self.folder / "lock", timeout=0))  # which also makes the folder

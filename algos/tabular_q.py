@@ -238,7 +238,7 @@ class Policy:
             if states * math.prod(self.choices) > 1e9:
                 raise ValueError(f"about 10^{math.log10(states):.0f} states would not fit in memory")
         self.q = np.zeros((states, math.prod(self.choices)))
-        self.parts = {"model": nn.ParameterDict({"q": torch.from_numpy(self.q)})}  # which shares its memory
+        self.parts: dict = {"model": nn.ParameterDict({"q": torch.from_numpy(self.q)})}  # which shares its memory
 
     def state_of(self, obs: Any) -> int:
         try:
@@ -289,7 +289,7 @@ class Run:
         self.rewards: list[float] = []  # of the episode under way
         self.steps = 0
         self.total = args.total_timesteps
-        if policy.env.has_wrapper_attr("update_running_mean"):
+        if policy.env.has_wrapper_attr("update_running_mean") and policy.env.get_wrapper_attr("update_running_mean"):
             raise Refusal("remove NormalizeObservation and NormalizeReward, whose statistics drift and are not saved")
         if path := args.init_from:
             restore(path if path.suffix == ".pt" else path / "checkpoint.pt", policy.parts, self.shape)

@@ -23,11 +23,10 @@ from numpy.typing import ArrayLike
 from .aging_tree import AgingTree
 from .memory import memory_limit
 from .rank_heap import RankHeap
-from .sum_tree import SumTree
+from .sum_tree import TINY, SumTree
 
 DEFAULT_ALPHA = {"uniform": 0.0, "proportional": 0.6, "rank": 0.7, "lap": 0.4}
 DEFAULT_BETA = {"uniform": 0.0, "proportional": 0.4, "rank": 0.5, "lap": 0.0}
-TINY = 1e-150  # the least mass of a filled slot, so that a replay of zero errors can still be sampled
 
 Rule = Callable[[np.ndarray], ArrayLike]  # from signed errors to masses, both of shape (rows,)
 RULES: dict[str, Callable[[np.ndarray, Any], np.ndarray]] = {  # the built-in ones, which read the settings
@@ -160,7 +159,7 @@ class Replay:
             if self._name not in UNWEIGHTED:
                 masses = self._tree.masses.take(slots)
                 least = masses.min() if self.weight_norm == "batch" else self._tree.smallest(size)
-                weights = (least / masses) ** beta
+                weights = np.minimum(least / masses, 1) ** beta
 
         np.add.at(self._counts, slots, np.int32(1))
         oldest = self.added - size

@@ -4,10 +4,16 @@ from itertools import pairwise
 
 import numpy as np
 
+TINY = 1e-150  # the least mass of a filled slot, so that a replay of zero errors can still be sampled
 FANOUT = 16  # a NumPy call costs more than the arithmetic in it, so the tree is wide and shallow
 TOP = 1024  # a level this short is searched directly, with no parents above it
 SUMS_BEFORE = np.triu(np.ones((FANOUT, FANOUT)), k=1)  # (row @ SUMS_BEFORE)[j] is row[:j].sum()
 BEFORE = np.roll(np.arange(FANOUT), 1)  # the child before j; for 0, which stands for "none found", the last
+
+
+def drawable(masses: np.ndarray) -> np.ndarray:
+    """With infinity for each mass that stands for 0."""
+    return np.where(masses > TINY, masses, np.inf)
 
 
 class SumTree:
@@ -60,8 +66,8 @@ class SumTree:
         if holder is None or record is None:
             return None
         written = self.masses.take(slots)
-        best = slots[written.argmax() if sign > 0 else written.argmin()]
-        if sign * self.masses[best] >= sign * record:
+        best = slots[written.argmax() if sign > 0 else drawable(written).argmin()]
+        if self.masses[best] > TINY and (sign * self.masses[best] >= sign * record or record == TINY):
             return int(best)
         return holder if self.masses[holder] == record else None
 
@@ -72,9 +78,9 @@ class SumTree:
         return float(self.masses[self._largest])
 
     def smallest(self, size: int) -> float:
-        """The smallest of the first `size` masses."""
+        """The smallest of the first `size` masses, among those that can be drawn."""
         if self._smallest is None:
-            self._smallest = int(self.masses[:size].argmin())
+            self._smallest = int(drawable(self.masses[:size]).argmin())
         return float(self.masses[self._smallest])
 
     def total(self) -> float:
