@@ -3,32 +3,40 @@
     python tools/export.py runs/NAME --out policy.onnx
 
     input obs          float32 (batch, size): raw observations, each flattened by gymnasium.spaces.flatten
-    input mask         bool (batch, choices), if the run obeyed info["action_mask"]; left out, all are legal
+    input mask         bool (batch, choices), if the run obeyed a mask that is not in obs; left out, all are legal
     input state        float32 (batch, size), for ppo_lstm.py: zeros as an episode starts
     output action      the env's own, a row for each observation: float32 in a Box of floats, otherwise int64
     output next_state  for ppo_lstm.py: the next step's `state`
 
 Normalisation and action scaling are inside. An env's own wrappers, and Atari's preprocessing, are not. The graph is
 greedy whatever --eval-epsilon was. A run folder is treated as data, as in tools/play.py.
+
+A script's part in this is one method of what its load_policy returns. `outputs(obs)` takes a batch of flat observations
+and gives, in torch alone, a Box's actions from -1 to 1, or a score for each discrete action: of shape (batch,
+combinations), or (batch, parts, most choices). A policy with a `state` takes that too, and returns the next.
 """
 
 import importlib.util
+import itertools
 import logging
 import sys
+import tempfile
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
-import torch.nn.functional as F
 import tyro
+from gymnasium.spaces import Box, flatdim, flatten
 from torch import Tensor, nn
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-from tools.loading import open_run
+from tools.parts.loading import exiting
+from tools.parts.playing import Opened, episode, obeys_masks, open_run
+from tools.parts.spaces import choices
 
 
 @dataclass
@@ -44,79 +52,39 @@ class Args:
 
 
 class Graph(nn.Module):
-    """What a script's policy does, for a batch and in torch alone. It calls the script's own networks."""
+    """A policy's `outputs`, and then what the scripts do to make an env's action of them."""
 
-    def __init__(self, script: Any, parts: dict[str, Any], env: Any) -> None:
+    def __init__(self, policy: Any, env: Any, inputs: list[str], mask_in_obs: slice | None) -> None:
         super().__init__()
-        self.script = script
-        self.model = parts["model"]
-        self.seen = env.observation_space
-        self.taken = env.action_space
-        self.recurrent = hasattr(script, "RecurrentPolicy")
-        moments = parts["normalizer"].moments if "normalizer" in parts else torch.zeros(3, 0)
-        self.normalizing = bool(moments[0].any())
-        self.mean = nn.Buffer(moments[1].float())
-        self.std = nn.Buffer((moments[2] + 1e-8).sqrt().float())
-        if isinstance(self.taken, gym.spaces.Box):  # the script's own scaling, read off at two points
-            wide = gym.spaces.Box(self.taken.low.astype(float), self.taken.high.astype(float), dtype=np.float64)
-            below, centre, above = (script.to_env_action(wide, np.full(wide.shape, x)) for x in (-1.0, 0.0, 1.0))
-            limits = np.array([centre, np.maximum(above - centre, centre - below), wide.low, wide.high])
-            self.box = nn.Buffer(torch.from_numpy(limits).float())
+        self.outputs = policy.outputs
+        self.held = nn.ModuleList(part for part in vars(policy).values() if isinstance(part, nn.Module))
+        self.inputs = inputs
+        self.mask_in_obs = mask_in_obs
+        self.space = space = env.action_space
+        if isinstance(space, Box):  # a bounded dimension is scaled; one without bounds is only shifted into reach
+            radius = space.high.astype(float) / 2 - space.low / 2
+            scale = np.where(radius < 1e8, radius, 1)
+            centre = np.where(radius < 1e8, space.low + scale, np.clip(0, space.low, space.high))
+            self.box = nn.Buffer(torch.tensor(np.array([centre, scale, space.low, space.high]), dtype=torch.float32))
         else:
-            self.sizes = script.choices(self.taken).tolist()
-            self.start = nn.Buffer(torch.tensor(np.ravel(getattr(self.taken, "start", 0))).long())
+            self.sizes = choices(space)
+            self.start = nn.Buffer(torch.tensor(np.ravel(getattr(space, "start", 0))).long())
 
-    def forward(self, obs: Tensor, extra: Tensor | None = None) -> Any:
-        """`extra` is the state of a recurrent policy, and otherwise a mask."""
-        if self.recurrent:
-            features, state = self.model(self.standardized(obs)[None], extra)
-            return self.to_env(self.model.actor(features[0])), state
-        return self.to_env(self.outputs(obs), extra)
+    def forward(self, obs: Tensor, second: Tensor | None = None, third: Tensor | None = None) -> Any:
+        given = dict(zip(self.inputs, (obs, second, third), strict=False))
+        mask = obs[:, self.mask_in_obs] != 0 if self.mask_in_obs else given.get("mask")
+        if "state" not in given:
+            return self.to_env(self.outputs(obs), mask)
+        outputs, next_state = self.outputs(obs, given["state"])
+        return self.to_env(outputs, mask), next_state
 
-    def standardized(self, vector: Tensor) -> Tensor:
-        return ((vector - self.mean) / self.std).clamp(-10, 10) if self.normalizing else vector
-
-    def to_input(self, space: Any, flat: Tensor) -> Tensor:
-        """As the scripts' `to_input`: an image gets its channels first."""
-        if not (hasattr(self.script, "is_image") and self.script.is_image(space)):
-            return flat
-        shape = np.atleast_3d(space.low).shape
-        image = flat.unflatten(1, shape)
-        return image if shape[0] < min(shape[1:]) else image.permute(0, 3, 1, 2)
-
-    def outputs(self, obs: Tensor) -> Tensor:
-        """Actions from -1 to 1, or a score for each discrete choice. A script's family is known by its classes."""
-        script, model = self.script, self.model
-        if hasattr(script, "Encoder"):  # sac_per
-            spaces = [space for space, _ in script.leaves(self.seen, self.seen)]
-            pieces = obs.split([gym.spaces.flatdim(space) for space in spaces], dim=1)
-            parts = [self.to_input(space, piece) for space, piece in zip(spaces, pieces, strict=True)]
-            inputs = {f"image{i}": image for i, image in enumerate(part for part in parts if part.ndim == 4)}
-            if vectors := [part for part in parts if part.ndim == 2]:
-                inputs["vector"] = self.standardized(torch.cat(vectors, dim=1))
-            return model.actor(model.encoder(inputs)).chunk(2, dim=1)[0].tanh()
-        x = self.standardized(self.to_input(self.seen, obs))
-        if hasattr(script, "Ensemble"):  # bootstrapped_dqn: a vote, with ties settled by the mean value
-            values = model(x)[0]
-            votes = F.one_hot(values.argmax(dim=2), values.shape[2]).sum(dim=0)
-            return values.mean(dim=0).where(votes == votes.amax(dim=1, keepdim=True), -torch.inf)
-        if hasattr(script, "best_proposal"):  # ensemble_ddpg
-            return script.best_proposal(model, model.trunk(x))
-        if hasattr(script, "Networks"):  # ddpg_per and ddpg_her
-            return script.evaluated_actor(model)(x).tanh()
-        if hasattr(script, "make_model"):  # cem
-            return F.linear(x, model["mean"][:, :-1].float(), model["mean"][:, -1].float())
-        if hasattr(script, "policy_loss"):  # a2c and reinforce, whose actors give a distribution
-            return model.net(model.normalizer(x))
-        return model(x)
-
-    def to_env(self, outputs: Tensor, mask: Tensor | None = None) -> Tensor:
-        if isinstance(self.taken, gym.spaces.Box):
+    def to_env(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        if isinstance(self.space, Box):
             centre, scale, low, high = self.box
-            action = (centre + scale * outputs.reshape(-1, *self.taken.shape)).maximum(low).minimum(high)
-            return action if self.taken.dtype.kind == "f" else action.round().long()
+            action = (centre + scale * outputs.reshape(-1, *self.space.shape)).maximum(low).minimum(high)
+            return action if self.space.dtype.kind == "f" else action.round().long()
         masks = () if mask is None else mask.split(self.sizes, dim=1)
-        if outputs.ndim == 3:  # ppo chooses each part on its own
+        if outputs.ndim == 3:  # each part is chosen on its own
             parts = [outputs[:, i, :size] for i, size in enumerate(self.sizes)]
             parts = [part.where(legal, -torch.inf) for part, legal in zip(parts, masks, strict=False)] or parts
             chosen = torch.stack([part.argmax(dim=1) for part in parts], dim=1)
@@ -125,25 +93,32 @@ class Graph(nn.Module):
             for i, legal in enumerate(masks):
                 outputs = outputs.where(legal[:, combinations[:, i]], -torch.inf)
             chosen = combinations[outputs.argmax(dim=1)]
-        return (chosen + self.start).reshape(-1, *self.taken.shape)
+        return (chosen + self.start).reshape(-1, *self.space.shape)
 
 
-def play_some(policy: Any, env: Any) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+def place_of_mask(space: Any) -> slice | None:
+    """Where obs["action_mask"] lies in a flattened observation, if it is there as one number for each choice."""
+    if not isinstance(space, gym.spaces.Dict) or not isinstance(space.get("action_mask"), Box | gym.spaces.MultiBinary):
+        return None
+    start = sum(flatdim(space[key]) for key in itertools.takewhile("action_mask".__ne__, space))
+    return slice(start, start + flatdim(space["action_mask"]))
+
+
+def play_some(opened: Opened, env: Any, mask_input: bool) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """What the policy is given and what it answers over 200 steps, by the graph's names for them."""
-    inputs, outputs, done = [], [], True
-    with env:
-        for step in range(200):
-            if done:
-                obs, _ = env.reset(seed=step)
-                getattr(policy, "reset", lambda: None)()
-            given = {"obs": np.array(gym.spaces.flatten(env.observation_space, obs), np.float32)}
-            given |= {} if env.mask is None else {"mask": env.mask}
-            given |= {"state": policy.state[0]} if hasattr(policy, "state") else {}
-            action = policy(obs) if env.mask is None else policy(obs, env.mask)
-            inputs.append(given)
-            outputs.append({"action": np.array(action)} | ({"next_state": policy.state[0]} if "state" in given else {}))
-            obs, _, terminated, truncated, _ = env.step(action)
-            done = terminated or truncated
+    inputs = []
+    outputs = []
+    episodes = (episode(opened.policy, env, seed, obeys_masks(opened)) for seed in itertools.count())
+    for step in itertools.islice(itertools.chain.from_iterable(episodes), 200):
+        inputs.append({"obs": np.array(flatten(env.observation_space, step.obs), np.float32)})
+        outputs.append({"action": np.array(step.action)})
+        if step.state is not None:
+            inputs[-1]["state"] = step.state[0]
+            outputs[-1]["next_state"] = opened.policy.state[0]
+        if mask_input and step.mask is not None:
+            inputs[-1]["mask"] = np.hstack(step.mask) != 0
+    if masks := [row["mask"] for row in inputs if "mask" in row]:  # where an env gave none, every action was legal
+        inputs = [row | {"mask": row.get("mask", np.ones_like(masks[0]))} for row in inputs]
     fed, expected = ({name: np.array([row[name] for row in rows]) for name in rows[0]} for rows in (inputs, outputs))
     return fed, expected
 
@@ -187,19 +162,23 @@ def check(model: bytes, inputs: dict[str, np.ndarray], expected: dict[str, np.nd
 def export(args: Args) -> None:
     if not all(importlib.util.find_spec(library) for library in ("onnx", "onnxruntime", "onnxscript")):
         sys.exit('error: this needs the export extra: in the plainrl folder, pip install ".[export]"')
-    run, out = args.run.expanduser(), args.out.expanduser()
-    script, _, own_env = open_run(run, args.script, args.env_id, args.env_fn)
-    if hasattr(script, "make_table") or not hasattr(script, "load_parts"):
-        sys.exit(f"error: {script.SCRIPT} has no network that can be exported; use its load_policy")
-    parts, env, settings = script.load_parts(run, args.best, own_env.get("env_fn"))
-    greedy = replace(settings, eval_epsilon=0) if hasattr(settings, "eval_epsilon") else settings
-    policy = script.policy_from(parts, env, greedy, "cpu")  # which is what load_policy returns
-    inputs, expected = play_some(policy, script.make_env(settings, **own_env))
-    model = to_onnx(Graph(script, parts, env), inputs, list(expected))
+    out = args.out.expanduser()
+    opened = open_run(args.run.expanduser(), args.script, args.env_id, args.env_fn, args.best)
+    if not hasattr(opened.policy, "outputs"):
+        sys.exit("error: this script has no network that can be exported, as `outputs`; use its load_policy")
+    if hasattr(opened.settings, "eval_epsilon"):
+        opened.policy.args.eval_epsilon = 0
+    with opened.script.make_env(opened.settings, **opened.own_env) as env:
+        masked = obeys_masks(opened) and not isinstance(env.action_space, Box)
+        mask_in_obs = place_of_mask(env.observation_space) if masked else None
+        inputs, expected = play_some(opened, env, mask_input=masked and not mask_in_obs)
+    model = to_onnx(Graph(opened.policy, env, list(inputs), mask_in_obs), inputs, list(expected))
     check(model, inputs, expected)
-    with script.refusing(f"--out {out}"):
+    with exiting(f"--out {out}"):  # written beside it first, so that a full disk leaves an older file whole
         out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_bytes(model)
+        with tempfile.TemporaryDirectory(dir=out.parent) as folder:
+            Path(folder, out.name).write_bytes(model)
+            Path(folder, out.name).replace(out)
     print(f"done: {out} takes {', '.join(inputs)} and gives {', '.join(expected)}; onnxruntime agrees with the policy")
 
 

@@ -7,10 +7,12 @@
 
 A run folder is treated as data. It can choose among the scripts in algos/, and any other code that it
 needs has to be named here, with --script, --env-id or --env-fn. Its copy of the script is never run unasked.
+A folder from an earlier release is read as it is, and not changed.
 """
 
 import importlib.util
 import inspect
+import json
 import os
 import sys
 from dataclasses import dataclass, replace
@@ -20,10 +22,12 @@ from typing import Any
 import gymnasium as gym
 import imageio.v2 as imageio
 import numpy as np
+import torch
 import tyro
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-from tools.loading import ALGOS, find_script, import_script, open_run  # noqa: F401
+from tools.parts.loading import exiting
+from tools.parts.playing import evaluate, obeys_masks, open_run
 
 INSTALL_VIDEO = 'needs the video extra: in the plainrl folder, pip install ".[video]"'
 INSTALL_GL = "MuJoCo needs OpenGL for this; on Debian or Ubuntu, apt install libegl1 libgl1 libgl1-mesa-dri"
@@ -59,7 +63,10 @@ class Recorder(gym.Wrapper):
     def __init__(self, env: gym.Env, path: Path, episodes: int) -> None:
         super().__init__(env)
         rate = env.metadata.get("render_fps") or 30
-        self.path, self.episodes_left, self.steps, self.stride = path, episodes + 1, 0, max(1, round(rate / 30))
+        self.path = path
+        self.episodes_left = episodes + 1
+        self.steps = 0
+        self.stride = max(1, round(rate / 30))
         self.rate = rate / self.stride
         self.file: Any = None
 
@@ -88,7 +95,8 @@ class Recorder(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
         result = super().reset(seed=seed, options=options)
-        self.episodes_left, self.steps = self.episodes_left - 1, 0
+        self.episodes_left -= 1
+        self.steps = 0
         self.film()
         return result
 
@@ -119,6 +127,19 @@ def takes_render_mode(env_fn: Any) -> bool:
     return any(each.name == "render_mode" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
+def compare_with_result(run: Path, returns: list[float], script: Path | None) -> None:
+    """Say so if these are not the episodes of the run's last evaluation."""
+    result = json.loads((run / "result.json").read_text()) if (run / "result.json").exists() else {}
+    recorded = [] if "scored_on" in result else result.get("eval_returns", [])[: len(returns)]
+    if np.allclose(returns[: len(recorded)], recorded, rtol=1e-3, atol=0):
+        return
+    cause = "the env, a library or the CPU is not the run's, or a seed does not fix the env"
+    copies = sorted(run.glob("*.py"), key=lambda file: file.stat().st_mtime)
+    if script and copies and copies[-1].read_bytes() != script.expanduser().read_bytes():
+        cause = f"{script} has changed since; the run's own copy is {copies[-1]}"
+    print(f"note: this does not repeat result.json, whose mean is {np.mean(recorded):.6g}: {cause}", file=sys.stderr)
+
+
 def play(args: Args) -> list[float]:
     if args.video and not importlib.util.find_spec("imageio_ffmpeg"):
         sys.exit(f"error: --video {INSTALL_VIDEO}")
@@ -131,31 +152,34 @@ def play(args: Args) -> list[float]:
             os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame looks for a display, and prints an error
 
     run = args.run.expanduser()
-    script, settings, own_env = open_run(run, args.script, args.env_id, args.env_fn)
-    script.torch.set_num_threads(1)
+    torch.set_num_threads(1)
     try:
-        policy = script.load_policy(run, **own_env, **{"best": True} if args.best else {})
+        opened = script, settings, policy, own_env = open_run(run, args.script, args.env_id, args.env_fn, args.best)
     except SystemExit as refusal:  # with MUJOCO_GL set, a missing library already stops mujoco's import
         sys.exit(f"{refusal}\n{INSTALL_GL}" if args.video and "OpenGL" in sys.modules else refusal.code)
+    kwargs = settings.env_kwargs | getattr(settings, "eval_env_kwargs", {})
     if (args.video or args.window) and (not own_env or takes_render_mode(own_env["env_fn"])):
-        mode = "human" if args.window else "rgb_array"
-        settings = replace(settings, env_kwargs=settings.env_kwargs | {"render_mode": mode})
-    env = script.make_env(settings, **own_env)
-    if "default_camera_config" not in settings.env_kwargs:
+        kwargs["render_mode"] = "human" if args.window else "rgb_array"
+    with exiting():
+        env = script.make_env(replace(settings, env_kwargs=kwargs), **own_env)
+    if "default_camera_config" not in kwargs:
         follow_the_body(env.unwrapped)
     if args.video:
-        env = Recorder(env, args.video, args.video_episodes)
+        env = Recorder(env, args.video.expanduser(), args.video_episodes)
     try:
-        returns = script.evaluate(policy, env, args.episodes or settings.eval_episodes or 10)
+        episodes = evaluate(policy, env, args.episodes or settings.eval_episodes or 10, obeys_masks(opened))
     except gym.error.DependencyNotInstalled:
         sys.exit(f"error: --window {INSTALL_VIDEO}")
-    except FloatingPointError as error:
-        sys.exit(f"error: {error}")
+    except script.Refusal as refusal:
+        sys.exit(f"error: {refusal}")
     except KeyboardInterrupt:
         sys.exit(130)
-    print("returns:", *(f"{value:.1f}" for value in returns))
-    if env.has_wrapper_attr("successes") and env.get_wrapper_attr("successes"):
-        print(f"success: {np.mean(env.get_wrapper_attr('successes')):.0%}")
+    returns = [total for total, _ in episodes]
+    if not args.best:
+        compare_with_result(run, returns, args.script)
+    print("returns:", *(f"{value:.6g}" for value in returns))
+    if told := [x for _, info in episodes if (x := info.get("is_success", info.get("success"))) is not None]:
+        print(f"success: {np.mean(told):.0%}")
     print("mean return:", float(np.mean(returns)))
     return returns
 

@@ -19,8 +19,9 @@ import torch
 import tyro
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-from tools import report
-from tools.provenance import commit, cpu
+from tools.parts.provenance import commit, cpu
+from tools.parts.reading import grouped, runs_by_folder
+from tools.parts.tables import table
 
 HEADER = "Task|Script|Variant|Rows|Mean times drawn|Least|5%|Median|95%|Most|Share of draws to the top tenth"
 
@@ -31,6 +32,10 @@ class Args:
 
     folders: tyro.conf.Positional[tuple[Path, ...]]  # run folders, or folders to search for them
     save: Path | None = None  # write the table here, for tools/report.py
+
+    def __post_init__(self) -> None:
+        self.folders = tuple(folder.expanduser() for folder in self.folders)
+        self.save = self.save and self.save.expanduser()
 
 
 def oldest_tenth(counts: np.ndarray, added: int) -> np.ndarray:
@@ -55,12 +60,12 @@ def spread(counts: np.ndarray) -> list[str]:
 
 
 def main(args: Args) -> None:
-    found = report.runs_by_folder(args.folders)
+    found = runs_by_folder(args.folders)
     if not found:
         sys.exit(f"error: there is no finished run under {' '.join(map(str, args.folders))}")
-    groups = report.grouped([run | {"counts": read_counts(folder)} for folder, run in found.items()])
+    groups = grouped([run | {"counts": read_counts(folder)} for folder, run in found.items()])
     rows = [[*key, *spread(np.concatenate([run["counts"] for run in group]))] for key, group in groups.items()]
-    print(report.table(HEADER, rows))
+    print(table(HEADER, rows))
     if args.save:
         command = shlex.join(["python", "tools/replay_counts.py", *(f"runs/{x.resolve().name}" for x in args.folders)])
         made = {"command": command, "commit": commit(), "cpu": cpu(), "versions": {"numpy": np.__version__}}

@@ -35,11 +35,9 @@ from pathlib import Path
 import tyro
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-from tools.figures import draw, draw_cliffwalk, draw_overview, draw_pooled, new_figure  # noqa: F401
-from tools.reading import Run, every_run, first_crossing, grouped, read_runs, runs_by_folder, to_flags  # noqa: F401
-from tools.stats import difference, interquartile_mean, interval, t_quantile  # noqa: F401
-from tools.tables import (  # noqa: F401
-    TD3_STEPS_TO_4000,
+from tools.parts.figures import draw, draw_cliffwalk, draw_overview, draw_pooled
+from tools.parts.reading import Run, every_run, grouped
+from tools.parts.tables import (
     Scales,
     against_uniform,
     capacity_tables,
@@ -49,7 +47,6 @@ from tools.tables import (  # noqa: F401
     equal_time_table,
     ingredients_table,
     method,
-    number,
     pool,
     pool_each_script,
     pooled_table,
@@ -58,9 +55,7 @@ from tools.tables import (  # noqa: F401
     scores_block,
     scores_list,
     scores_table,
-    speed_method,
     study_block,
-    table,
     time_to_walk_table,
 )
 
@@ -78,6 +73,8 @@ class Args:
     scale: tuple[str, ...] = ()  # TASK=RANDOM,REFERENCE for each task, to pool them
 
     def __post_init__(self) -> None:
+        self.folders = tuple(folder.expanduser() for folder in self.folders)
+        self.figure = self.figure.expanduser()
         if self.figure.suffix not in (".png", ".svg", ".pdf"):
             raise ValueError(f"--figure {self.figure} must end in .png, .svg or .pdf")
 

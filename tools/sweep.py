@@ -29,7 +29,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-from tools.provenance import ROOT, commit, cpu
+from tools.parts.provenance import ROOT, commit, cpu
 
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
@@ -37,6 +37,11 @@ ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_
 def hyphenated(word: str) -> str:
     """The scripts take --env_id for --env-id."""
     return re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word)
+
+
+def folder_path(text: str) -> Path:
+    """A shell leaves the ~ in --out=~/study alone."""
+    return Path(text).expanduser()
 
 
 def fingerprint(script: Path) -> str:
@@ -97,7 +102,7 @@ class Job:
 
 def parse(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, required=True, help="the folder that holds the runs' folders")
+    parser.add_argument("--out", type=folder_path, required=True, help="the folder that holds the runs' folders")
     parser.add_argument("--scripts", nargs="+", required=True, help="names in algos/, or paths to your own copies")
     parser.add_argument("--env-ids", nargs="+", required=True, help="Gymnasium ids")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1], help="default: 1")
@@ -111,7 +116,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
 
     jobs: list[Job] = []
     for seed, name, env_id, variant in itertools.product(args.seeds, args.scripts, args.env_ids, args.variants):
-        script = Path(name).resolve() if name.endswith(".py") else ROOT / "algos" / f"{name}.py"
+        script = folder_path(name).resolve() if name.endswith(".py") else ROOT / "algos" / f"{name}.py"
         if not script.is_file():
             parser.error(f"--scripts {name}: there is no {script}")
         if not re.match(r"\w[\w.-]*=", variant):
@@ -136,7 +141,8 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
 
 def run_all(jobs: list[Job], cores: int) -> int:
     """Returns how many failed."""
-    waiting, failed = [job for job in jobs if job.state() != "finished"], 0
+    waiting = [job for job in jobs if job.state() != "finished"]
+    failed = 0
     running: dict[subprocess.Popen, Job] = {}
     for job in waiting:
         job.announce()
@@ -157,7 +163,7 @@ def run_all(jobs: list[Job], cores: int) -> int:
                         )
                     else:
                         score = json.loads((job.folder / "result.json").read_text())["eval_return"]
-                        tqdm.write(f"finished: {job.folder}  {score:.1f}")
+                        tqdm.write(f"finished: {job.folder}  {score:.6g}")
                     bar.update()
         finally:
             for process in running:

@@ -18,7 +18,6 @@ import shlex
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,7 +30,7 @@ import tyro
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
 from algos import apex_dqn, dqn_per_atari
-from tools.provenance import commit, cpu
+from tools.parts.provenance import commit, cpu
 
 Tables = dict[str, list[list[Any]]]  # rows under their header, whose columns are split by |
 
@@ -111,22 +110,17 @@ def actors(rows: int) -> Tables:
     }
 
 
-def ready_rollouts(*args: Any, real: Any = apex_dqn.rollouts) -> Iterator[dict]:
-    """An actor's first twelve rollouts, over and over."""
-    return itertools.cycle(itertools.islice(real(*args), 12))
-
-
 def intake(rows: int) -> Tables:
     found = []
     lengths = {"CartPole-v1": rows * 3 // 10, "MinAtar/Breakout-v1": rows // 6, "ALE/Pong-v5": rows // 40}
     for env_id, steps in lengths.items():
         args = apex_dqn.Args(env_id=env_id, env_kwargs={"max_episode_steps": 200})
         with apex_dqn.make_env(args) as env:
-            args = apex_dqn.with_defaults(args, env)
-            acting = apex_dqn.rollouts(apex_dqn.QNetwork(args, env), [env], 0.1, np.random.default_rng(0), args)
+            args = apex_dqn.with_defaults(args, env.observation_space)
+            acting = apex_dqn.rollouts(apex_dqn.Policy(args, env), [env], 0.1, np.random.default_rng(0))
             next(acting)
             started = time.perf_counter()
-            actor = sum(int(next(acting)["steps"]) for _ in range(10)) / (time.perf_counter() - started)
+            actor = len(list(itertools.islice(acting, 10))) * args.rollout_steps / (time.perf_counter() - started)
         free = {"env_fn": partial(noise_like, env.observation_space), "num_envs": 50, "hidden": (), "eval_episodes": 0}
         limit = apex_rate(max(900, steps), learning_starts=10**9, buffer_size=1000, **free)
         found.append([env_id, round(limit), round(actor), f"{limit / actor:.1f}"])

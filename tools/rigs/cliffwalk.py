@@ -22,7 +22,7 @@ import tyro
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
 from common import Replay
-from tools.provenance import commit, cpu
+from tools.parts.provenance import commit, cpu
 
 SAMPLERS = ("uniform", "proportional", "rank")
 

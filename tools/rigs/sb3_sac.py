@@ -17,7 +17,7 @@ import torch
 import tyro
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
-from algos.ddpg_per import evaluate
+from tools.parts.playing import evaluate
 
 
 @dataclass
@@ -55,10 +55,10 @@ def main(args: Args) -> None:
         started = time.perf_counter()
         model.learn(min(left, args.eval_every), reset_num_timesteps=False)
         seconds += time.perf_counter() - started
-        returns = evaluate(
+        episodes = evaluate(
             lambda obs: model.predict(obs, deterministic=True)[0], gym.make(args.env_id), args.eval_episodes
         )
-        curve.append([model.num_timesteps, seconds, float(np.mean(returns))])
+        curve.append([model.num_timesteps, seconds, float(np.mean([total for total, _ in episodes]))])
     (args.run_dir / "result.json").write_text(json.dumps({"eval_return": curve[-1][2], "curve": curve}))
 
 

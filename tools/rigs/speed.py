@@ -34,7 +34,7 @@ import tyro
 sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
 from algos import ddpg_per, dqn_per, ppo, ppo_lstm
 from common import Replay
-from tools.provenance import commit, cpu
+from tools.parts.provenance import commit, cpu
 
 Side = Callable[[], float]  # does one round's work and returns its steps per second
 Comparison = Literal["ddpg", "td3", "dqn", "ppo", "lstm", "replay", "scaling"]
@@ -90,12 +90,12 @@ def actor_critic_sides(name: str) -> dict[str, Side]:
     """Walker2d, 256-256, batches of 256, an update a step. Ours alone prioritizes."""
     shared: dict[str, Any] = {"env_id": "Walker2d-v4", "warm_up": 600, "steps": 600, "learning_starts": 300}
     shared |= {"hidden": [256, 256], "batch_size": 256}
-    plain: dict[str, Any] = {"replay": "proportional", "layer_norm": False, "normalize_obs": False, "n_step": 1}
-    plain |= {"saturation_penalty": 0.0, "train_every": 1}
+    plain: dict[str, Any] = {"replay": "proportional", "n_step": 1, "saturation_penalty": 0.0, "train_every": 1}
+    plain |= dict.fromkeys(["layer_norm", "actor_norm", "average_actor", "normalize_obs", "normalize_rewards"], False)
     plain |= {"num_critics": 1, "policy_delay": 1, "target_noise": 0.0} if name == "DDPG" else {}
     sides = {"Stable-Baselines3": peer("stable_baselines3", name, **shared)}
     sides["plainrl, float32"] = ours(ddpg_per, precision="fp32", **shared, **plain)
-    if ddpg_per.use_bf16(ddpg_per.Args(hidden=(256, 256))):
+    if torch.cpu._is_avx512_bf16_supported():
         sides["plainrl, bfloat16"] = ours(ddpg_per, precision="bf16", **shared, **plain)
     if name == "DDPG" and importlib.util.find_spec("sbx"):
         sides["SBX"] = peer("sbx", name, **shared)

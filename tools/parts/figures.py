@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tools.reading import Run, grouped
+from tools.parts.reading import Run, grouped
 
 
 def new_figure(width: float, height: float) -> Any:
@@ -17,15 +17,21 @@ def new_figure(width: float, height: float) -> Any:
     return Figure(figsize=(width, height), layout="constrained")
 
 
+def plain(text: str) -> str:
+    """Matplotlib reads what lies between two dollar signs as a formula."""
+    return text.replace("$", r"\$")
+
+
 def plot_seeds(panel: Any, group: list[Run], by_time: bool, colour: str) -> None:
     """Thin lines are seeds, and a thick one their mean, as far as all of them go."""
     curves = [np.array(run["curve"]) / [1000, 60, 1] for run in group]
     mean = np.mean([curve[: min(map(len, curves))] for curve in curves], axis=0)
-    x, label = int(by_time), f"{group[0]['script']}, {group[0]['variant']} (n = {len(group)})"
+    x = int(by_time)
+    label = plain(f"{group[0]['script']}, {group[0]['variant']} (n = {len(group)})")
     for curve in curves:
         panel.plot(curve[:, x], curve[:, 2], color=colour, alpha=0.35, linewidth=0.8)
     panel.plot(mean[:, x], mean[:, 2], ".-", color=colour, linewidth=2, label=label)
-    panel.set(title=group[0]["env_id"], xlabel="minutes of training" if by_time else "thousands of steps")
+    panel.set(title=plain(group[0]["env_id"]), xlabel="minutes of training" if by_time else "thousands of steps")
     panel.grid(True, alpha=0.3)
 
 
@@ -72,15 +78,16 @@ def draw_pooled(studies: dict[str, dict[str, dict[str, Any]]], against: str, pat
     panels = figure.subplots(len(heights), 2, squeeze=False, sharey="row", height_ratios=heights)
     titles = {"level": "scaled interquartile mean", "beats": f"chance of beating {against}"}
     for row, (script, arms) in zip(panels, studies.items(), strict=True):
+        names = [*map(plain, arms)]
         for panel, (key, title) in zip(row, titles.items(), strict=True):
             value, low, high = np.array([arm[key] for arm in arms.values()]).T
             drawn = np.array([key == "level" or name != against for name in arms])  # the baseline only ties itself
             drawn &= np.array([arm.get("seeds") != 1 for arm in arms.values()])  # one seed has no spread to redraw
             panel.use_sticky_edges = False
-            panel.barh(list(arms), (high - low) * drawn, left=np.where(drawn, low, value), height=0.5, alpha=0.4)
-            panel.plot(value, list(arms), "k|", markersize=14)
+            panel.barh(names, (high - low) * drawn, left=np.where(drawn, low, value), height=0.5, alpha=0.4)
+            panel.plot(value, names, "k|", markersize=14)
             panel.axvline(arms[against][key][0], color="grey", linestyle=":")
-            panel.set(title=f"{script}: {title}")
+            panel.set(title=plain(f"{script}: {title}"))
         row[0].invert_yaxis()
     figure.savefig(path, dpi=100)
 

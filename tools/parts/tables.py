@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tools.reading import Run, first_crossing, grouped
-from tools.stats import difference, interquartile_mean, interval, pooled
+from tools.parts.reading import Run, first_crossing, grouped
+from tools.parts.stats import difference, interquartile_mean, interval, pooled
 
 Scales = dict[str, Sequence[float]]  # by task: a random policy's score, and the reference
 Arms = dict[str, dict[str, Any]]  # by variant: what `pool` gives
@@ -20,9 +20,14 @@ def number(value: float) -> str:
     return "never" if math.isinf(value) else f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}".rstrip(".")
 
 
+def cell(value: Any) -> str:
+    """Escaped, so that a user's text neither ends the cell nor starts a formula."""
+    return re.sub(r"([|$])", r"\\\1", str(value))
+
+
 def table(header: str, rows: Iterable[Sequence[Any]]) -> str:
     lines = [header.split("|"), ["---"] * (header.count("|") + 1), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+    return "\n".join(f"| {' | '.join(map(cell, line))} |" for line in lines)
 
 
 def folded(summary: str, text: str) -> str:
