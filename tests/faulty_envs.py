@@ -15,7 +15,7 @@ from toy_envs import Count, Cue, with_pixels
 SCREEN = Box(0, 255, (8, 8, 3), np.uint8)
 # By name: what becomes of the five values of a step.
 HABITS = {
-    "tensors": lambda obs, r, done, cut, info: (obs, torch.tensor(r, requires_grad=True), np.array([done]), cut, None),
+    "tensors": lambda obs, r, done, cut, info: (obs, torch.tensor(r, requires_grad=True), np.array([done]), cut, info),
     "two rewards": lambda obs, r, *rest: (obs, [r, r], *rest),
     "four values": lambda obs, r, done, _, info: (obs, r, done, info),
     "three numbers": lambda obs, *rest: (np.zeros(3), *rest),
@@ -117,7 +117,8 @@ class Masked(Cue):
         parts = [np.ones(size, np.int8) for size in sizes]
         parts[-1][self.illegal] = 0
         mask = tuple(parts) if len(parts) > 1 else parts[0]
-        return {"action_mask": {"short": mask[:1], "empty": [0, 0, 0]}.get(self.spoil, mask)}
+        spoiled = {"short": mask[:1], "empty": [0, 0, 0], "additive": [0, -np.inf, 0], "large": [0, 0, -1e9]}
+        return {"action_mask": spoiled.get(self.spoil, mask)}
 
     def reset(self, *, seed=None, options=None):
         return super().reset(seed=seed)[0], self.mask()

@@ -8,13 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("[a-z]*.py"))
-RELEASED = sorted(path.name for path in (ROOT / "tests" / "fixtures" / "format1").iterdir())
 # One process, and so repeatable: all but apex_dqn, which test_apex.py covers where it differs.
 SINGLE = [name for name in SCRIPTS if name != "apex_dqn"]
 REPLAYING = ["bootstrapped_dqn", "ddpg_her", "ddpg_per", "dqn_per", "dqn_per_atari", "ensemble_ddpg", "sac_per"]
@@ -115,3 +115,13 @@ def args_of(name, run_dir, flags):
 
 def settings(run_dir):
     return json.loads((run_dir / "config.json").read_text())["args"]
+
+
+def refused(name, match=None):
+    return pytest.raises(script(name).Refusal, match=match)
+
+
+def train_on(name, run_dir, env_fn, flags="", **options):
+    """With the script's own defaults, on an env from a function. That function makes the spaces fit the script."""
+    flags += " --relabel 0" * (name == "ddpg_her")
+    return script(name).train(args_of(name, run_dir, flags), env_fn, **options)

@@ -34,13 +34,13 @@ def test_the_target_moves_as_steps_are_learned_from(target_every, expected):
 
 
 def test_an_actor_sends_its_own_errors():
-    args = apex.Args(hidden=(), dueling=False, n_step=2, gamma=0.5, rollout_steps=6)
+    args = apex.Args(hidden=(), dueling=False, normalize_obs=False, n_step=2, gamma=0.5, rollout_steps=6)
     envs = [gym.make("toy_envs:Count-v0") for _ in range(2)]
-    q = apex.QNetwork(args, envs[0])
-    q.net.layers[0].weight.data[:], q.net.layers[0].bias.data[:] = 4, 0  # Q(s, a) = 4s
-    rollout = next(apex.rollouts(q, envs, 1.0, np.random.default_rng(0), args))
+    policy = apex.Policy(args, envs[0])
+    policy.q.net.layers[0].weight.data[:], policy.q.net.layers[0].bias.data[:] = 4, 0  # Q(s, a) = 4s
+    rollout = next(apex.rollouts(policy, envs, 1.0, np.random.default_rng(0)))
     assert rollout["errors"].tolist() == [0 - (1.5 + 8 / 4), 4 - (1.5 + 12 / 4), 8 - (1 + 12 / 2)] * 2
-    assert rollout["steps"] == 6 and rollout["returns"].tolist() == [3, 3]
+    assert json.loads(rollout["news"]) == {"rewards": [1] * 6, "episodes": [[3, 3, {}]] * 2, "masked": False}
 
 
 def test_a_pickle_on_the_wire_is_refused(monkeypatch, tmp_path):
@@ -127,19 +127,20 @@ def running(process):
         return False
 
 
-@pytest.mark.parametrize("victim", ["learner", "tester", "actor"])
+@pytest.mark.parametrize("victim", ["learner", "actor"])
 def test_it_listens_on_loopback_and_a_death_leaves_no_process(victim, launch):
     learner, descendants = launch([], f"{toy(NAME, 'Spawning-v0')} --total-timesteps 1e7")
     simulators = [process for process in descendants if process.ppid() != learner.pid]
     workers = [process for process in descendants if process not in simulators]
     sockets = [socket for process in [learner, *workers] for socket in process.net_connections("inet")]
     assert len(workers) == 2 and sockets and {socket.laddr.ip for socket in sockets} <= {"127.0.0.1", "::1"}
-    {"learner": learner, "tester": workers[0], "actor": workers[1]}[victim].kill()
+    {"learner": learner, "actor": workers[1]}[victim].kill()
     output = learner.communicate(timeout=100)[0]
     assert simulators
     wait_for(lambda: not any(map(running, descendants)))
     assert learner.returncode != 0 and "Traceback" not in output
     assert victim == "learner" or "lost the process of rank" in output
+    assert victim == "learner" or "saved at step" in output
 
 
 def test_torchrun_outlives_a_killed_actor_and_a_killed_learner(launch, tmp_path):
@@ -162,5 +163,5 @@ def test_torchrun_outlives_a_killed_actor_and_a_killed_learner(launch, tmp_path)
 def test_what_torchrun_needs(run_dir, size, named, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
     monkeypatch.setenv("WORLD_SIZE", size)
-    with pytest.raises(SystemExit, match=named):
+    with pytest.raises(apex.Refusal, match=named):
         apex.train(apex.Args(run_dir=run_dir))

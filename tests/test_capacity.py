@@ -1,8 +1,9 @@
-"""tools/capacity.py runs, and its results make tables. Its figures belong in benchmarks.md."""
+"""tools/rigs/capacity.py runs, and its results make tables. Its figures belong in benchmarks.md."""
 
 import json
 
-from tools import capacity, report
+from tools.parts import tables
+from tools.rigs import capacity
 
 
 def test_a_small_measurement_becomes_a_table(tmp_path):
@@ -10,4 +11,4 @@ def test_a_small_measurement_becomes_a_table(tmp_path):
     found = json.loads((tmp_path / "found.json").read_text())
     backlog, frames = found["tables"].values()
     assert backlog[-1][0] >= 10 and frames[0][0] == 1000
-    assert "| 1,000 |" in report.capacity_tables(found)
+    assert "| 1,000 |" in tables.capacity_tables(found)

@@ -3,7 +3,8 @@ from collections import Counter
 
 import pytest
 
-from tools import cliffwalk, report
+from tools import report
+from tools.rigs import cliffwalk
 
 
 def test_the_replay_holds_every_action_sequence_played_out():

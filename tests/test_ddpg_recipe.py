@@ -2,12 +2,23 @@
 
 import math
 import re
+import runpy
+import sys
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import checkpoint, script, settings, short, train
+from helpers import (
+    ROOT,
+    SQUASHING,
+    checkpoint,
+    logged,
+    script,
+    settings,
+    short,
+    train,
+)
 from torch.nn.utils import parameters_to_vector
 
 from algos import ddpg_per
@@ -18,7 +29,8 @@ each_script = pytest.mark.parametrize("name", LAST_LAYERS)
 
 def networks(name="ddpg_per", **flags):
     torch.manual_seed(0)
-    return script(name).Networks(script(name).Args(hidden=(8,), **flags), gym.make("Pendulum-v1"))
+    args = script(name).with_defaults(script(name).Args(hidden=(8,), **flags))
+    return script(name).Policy(args, gym.make("Pendulum-v1")).nets
 
 
 @each_script
@@ -32,9 +44,9 @@ def test_small_heads_change_the_last_layers_alone(name):
 @each_script
 @pytest.mark.parametrize(
     ("flags", "normed"),
-    [({}, True), ({"actor_norm": False}, False), ({"layer_norm": False}, False)],
+    [({}, True), ({"actor_norm": False}, False), ({"layer_norm": False}, True)],
 )
-def test_the_actors_norm_follows_the_critics(name, flags, normed):
+def test_the_actors_norm_has_a_switch_of_its_own(name, flags, normed):
     """Under LayerNorm, an input a hundred times as large makes hardly any difference."""
     nets = networks(name, **flags)
     actor, x = (nets.actors, torch.randn(5, 8)) if name == "ensemble_ddpg" else (nets.actor, torch.randn(5, 3))
@@ -43,13 +55,14 @@ def test_the_actors_norm_follows_the_critics(name, flags, normed):
 
 def test_the_average_weighs_late_actors_most(tmp_path, monkeypatch):
     """Of T updates, the t-th has a share of C(t - 1, 49) / C(T, 50)."""
-    actors, follow = [], ddpg_per.follow
+    actors, soft_update = [], ddpg_per.soft_update
 
-    def watch(average, actor, rate):
-        actors.append(parameters_to_vector(actor.parameters()).detach().numpy())
-        follow(average, actor, rate)
+    def watch(targets, online, tau):
+        if len(online) == 6:  # the actor's tensors alone
+            actors.append(parameters_to_vector(online).numpy())
+        soft_update(targets, online, tau)
 
-    monkeypatch.setattr(ddpg_per, "follow", watch)
+    monkeypatch.setattr(ddpg_per, "soft_update", watch)
     train("ddpg_per", tmp_path, f"{short('ddpg_per')} --train-every 1 --policy-delay 1")
     shares = [math.comb(t, 49) / math.comb(len(actors), 50) for t in range(len(actors))]
     saved = [x.flatten() for key, x in checkpoint(tmp_path)["model"].items() if key.startswith("average_actor.")]
@@ -59,11 +72,10 @@ def test_the_average_weighs_late_actors_most(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("average", "action"), [(True, 2), (False, -2)])
 def test_the_average_is_what_plays(average, action):
-    nets = networks(average_actor=average)
-    for name, bias in nets.named_parameters():
+    policy = ddpg_per.Policy(ddpg_per.Args(hidden=(8,), average_actor=average), gym.make("Pendulum-v1"))
+    for name, bias in policy.nets.named_parameters():
         if name.endswith("layers.1.bias"):
             bias.data[:] = 50 if name.startswith("average_actor.") else -50
-    policy = ddpg_per.make_policy(nets, ddpg_per.Normalizer(3), gym.make("Pendulum-v1"), "cpu")
     assert policy(np.zeros(3)) == action
 
 
@@ -77,14 +89,47 @@ def test_only_lap_has_a_half_life_unasked(name, flags, half_life, tmp_path):
     assert checkpoint(tmp_path)["replay"].get("settings", {}).get("half_life") == half_life
 
 
-@each_script
-def test_the_pair_of_plain_flags_turns_the_additions_off(name):
-    args = script(name).Args(layer_norm=False, normalize_obs=False)
-    assert not (args.normalize_rewards or args.relative_errors or args.actor_norm or args.small_heads or args.half_life)
+@pytest.mark.parametrize("name", SQUASHING)
+def test_turning_ingredients_off_changes_no_other(name):
+    usual, ablated = (
+        vars(script(name).with_defaults(script(name).Args(layer_norm=on, normalize_obs=on))) for on in (True, False)
+    )
+    assert [key for key in usual if usual[key] != ablated[key]] == ["layer_norm", "normalize_obs"]
 
 
-def test_a_warm_start_adds_no_layers_to_its_source(tmp_path):
-    train("ddpg_per", tmp_path / "first", f"{short('ddpg_per')} --no-actor-norm --no-average-actor")
-    train("ddpg_per", tmp_path / "second", f"{short('ddpg_per')} --init-from {tmp_path}/first")
-    used = settings(tmp_path / "second")
-    assert not used["actor_norm"] and not used["average_actor"]
+@pytest.mark.parametrize(
+    ("flags", "scale"),
+    [
+        ({"total_timesteps": 100_000}, 0.82),
+        ({"total_timesteps": 500_000}, 0.1),
+        ({"total_timesteps": 2_000_000}, 0.1),
+        ({"total_timesteps": 100_000, "anneal_steps": 50_000}, 0.1),
+        ({"total_timesteps": 100_000, "final_lr_scale": 0.3}, 0.3),
+    ],
+)
+def test_a_short_run_has_the_step_sizes_of_a_whole_ones_start(flags, scale):
+    args = ddpg_per.Args(actor_lr=1, **flags)
+    assert ddpg_per.step_sizes(args.total_timesteps, args)[0] == pytest.approx(scale)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "expected"),
+    [
+        ("ddpg_per", "ddpg", {"hidden": [400, 300], "batch_size": 64, "num_critics": 1, "noise": "ou", "tau": 0.001}),
+        ("ddpg_per", "td3", {"hidden": [256, 256], "batch_size": 256, "num_critics": 2, "target_noise": 0.2}),
+        ("ddpg_per", "ddpg-per", {"replay": "rank", "alpha": 0.7, "beta": 0.5, "batch_size": 32, "loss": "mse"}),
+        ("sac_per", "sac", {"replay": "uniform", "temperature": 1, "tau": 0.005, "policy_delay": 1}),
+        ("dqn_per_atari", "nature", {"double": False, "dueling": False, "loss": "huber", "target_every": 40_000}),
+    ],
+)
+def test_a_recipe_sets_defaults_that_flags_override(name, recipe, expected, tmp_path, monkeypatch):
+    flags = f"""--learning-starts 60 --total-timesteps 64 --recipe {recipe} --buffer-size 100 --eval-episodes 0"""
+    monkeypatch.setattr(sys, "argv", [name, *flags.split(), "--run-dir", str(tmp_path)])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    runpy.run_path(str(ROOT / "algos" / f"{name}.py"), run_name="__main__")
+    used = settings(tmp_path)
+    assert used.items() >= (expected | {"total_timesteps": 64, "n_step": 1, "gamma": 0.99}).items()
+    assert logged(tmp_path, "loss/critic")
+    if name != "dqn_per_atari":
+        later = "layer_norm normalize_obs normalize_rewards relative_errors actor_norm small_heads half_life"
+        assert not any(used[flag] for flag in later.split()) and used["precision"] == "fp32"

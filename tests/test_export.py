@@ -1,11 +1,25 @@
 """tools/export.py, and a researcher's whole job from a first env to a deployed policy."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
+import test_masks
 import toy_envs
-from helpers import checkpoint, faulty, script, settings, short, toy, train
+from helpers import (
+    SMALL,
+    checkpoint,
+    contents,
+    faulty,
+    script,
+    settings,
+    short,
+    toy,
+    train,
+    train_on,
+)
 
 from algos import dqn_per
 from tools import export, play
@@ -64,7 +78,7 @@ def test_the_mask_is_an_optional_input(name, tmp_path):
 
 def test_a_graph_that_disagrees_is_not_written(tmp_path, monkeypatch):
     train("ddpg_per", tmp_path, short("ddpg_per"))
-    monkeypatch.setattr(export.Graph, "standardized", lambda _, vector: 9 * vector)
+    monkeypatch.setattr(export.Graph, "to_env", lambda _, outputs, mask: -outputs)
     with pytest.raises(SystemExit, match="not the policy's"):
         exported(tmp_path, env_id="toy_envs:Cue-v0")
     assert not (tmp_path / "policy.onnx").exists()
@@ -101,3 +115,29 @@ def test_the_whole_job_on_an_unregistered_env(tmp_path):
         obs, reward, done, _, _ = env.step(graph.run(None, {"obs": np.float32([obs])})[0][0])
         total += reward
     assert total == result["eval_returns"][0]
+
+
+@pytest.mark.parametrize(("name", "place", "inputs"), [("dqn_per", "obs", 1), ("ppo_lstm", "method", 2)])
+def test_a_mask_from_elsewhere_is_obeyed_too(name, place, inputs, tmp_path):
+    flags = f"""{SMALL[name]} --env-kwargs '{{"place": "{place}"}}' --total-timesteps 20"""
+    train_on(name, tmp_path, test_masks.sparse, flags)
+    graph = exported(tmp_path, env_fn="test_masks:sparse")
+    only_7 = np.eye(12, dtype=np.float32)[[7]]
+    fed = {"obs": np.c_[only_7, np.eye(6, dtype=np.float32)[:1]]}
+    if name == "ppo_lstm":
+        fed = {"obs": np.eye(6, dtype=np.float32)[:1], "state": np.zeros((1, 16), np.float32), "mask": only_7 > 0}
+    assert len(graph.get_inputs()) == inputs and graph.run(["action"], fed)[0].tolist() == [7]
+
+
+def test_a_full_disk_leaves_an_earlier_export_whole(tmp_path, monkeypatch):
+    def half(path, data):
+        path.write_text("half")
+        raise OSError(28, "No space left")
+
+    train("cem", tmp_path, short("cem"))
+    (tmp_path / "policy.onnx").write_text("good")
+    before = contents(tmp_path)
+    monkeypatch.setattr(Path, "write_bytes", half)
+    with pytest.raises(SystemExit, match="No space"):
+        exported(tmp_path, env_id="toy_envs:Cue-v0")
+    assert contents(tmp_path) == before

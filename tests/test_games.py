@@ -8,7 +8,14 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box
-from helpers import checkpoint, logged, train
+from helpers import (
+    ROOT,
+    checkpoint,
+    logged,
+    python,
+    refused,
+    train,
+)
 
 from algos import dqn_per_atari as atari
 from tools import play
@@ -103,5 +110,25 @@ def test_the_other_dqns_take_atari_and_keep_each_frame_once(name, tmp_path):
 def test_a_missing_extra_says_how_to_install_it(env_id, module, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(gym.registry, "MinAtar/Breakout-v1", raising=False)
-    with pytest.raises(SystemExit, match=rf"pip install .*\[{extra}\]"):
+    with refused("dqn_per_atari", rf"pip install .*\[{extra}\]"):
         make(env_id)
+
+
+@pytest.mark.parametrize("env_id", ["ale_py:Pong-v4", "ALE/Backgammon-v5"])
+def test_every_spelling_of_an_atari_id_is_preprocessed(env_id):
+    assert make(env_id).reset(seed=0)[0].shape == (4, 84, 84)
+
+
+@pytest.mark.parametrize("limit", [40_000, -1])
+def test_a_longer_time_limit_lifts_the_emulators_too(limit):
+    env = make("ALE/Pong-v5", max_episode_steps=limit)
+    assert env.unwrapped.ale.getInt("max_num_frames_per_episode") == 0
+    assert env.get_wrapper_attr("_max_episode_steps") == (limit if limit > 0 else float("inf"))
+    assert limit < 0 or env.env.env.get_wrapper_attr("_max_episode_steps") == float("inf")
+
+
+@pytest.mark.parametrize("name", ["dqn_per_atari", "bootstrapped_dqn"])
+def test_atari_without_preprocessing(name, tmp_path):
+    flags = f"--env-id ALE/Pong-v5 --no-atari-preprocessing --hidden 4 --buffer-size 100 --run-dir {tmp_path}"
+    done = python(ROOT / "algos" / f"{name}.py", flags=f"{flags} --total-timesteps 8 --eval-episodes 0")
+    assert checkpoint(tmp_path)["replay"]["frames"].shape[1:] == (3, 210, 160), done.stderr

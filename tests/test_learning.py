@@ -1,10 +1,13 @@
 """Each script finds the known optimum of tiny envs, whatever their spaces."""
 
+import numpy as np
 import pytest
+import toy_envs
 from helpers import (
     REPLAYING,
     SCRIPTS,
     SINGLE,
+    SMALL,
     SQUASHING,
     assert_same_model,
     checkpoint,
@@ -13,7 +16,9 @@ from helpers import (
     script,
     short,
     toy,
+    toy_kwargs,
     train,
+    train_on,
 )
 
 GRADIENT = ["offset", "far", "lopsided"]
@@ -121,8 +126,6 @@ def test_the_replay_holds_true_steps_only(name, flags, tmp_path):
     train(name, tmp_path, f"{short(name)} {toy(name, 'Count-v0')} {flags}")
     rows = replay_rows(tmp_path)
     assert len(rows) == 300 and set(rows) == {(0, 2, 1.5, 0.25), (1, 3, 1.5, 0.25), (2, 3, 1, 0.5)}
-    if name in ("ddpg_per", "dqn_per"):
-        assert set(logged(tmp_path, "value/real")) == {1.75}
 
 
 @pytest.mark.parametrize("name", ["ddpg_per", "ensemble_ddpg", "sac_per"])
@@ -216,3 +219,19 @@ def test_worker_processes_change_nothing(tmp_path):
     for folder, flag in {"here": "", "workers": "--subprocess-envs"}.items():
         train("ppo", tmp_path / folder, f"{short('ppo')} {flag}")
     assert_same_model(tmp_path / "here", tmp_path / "workers")
+
+
+@pytest.mark.parametrize("name", SQUASHING)
+@pytest.mark.parametrize("ends", [False, True])
+def test_the_real_value_has_a_tail_only_past_a_time_limit(name, ends, tmp_path):
+    """Each step pays 1 and looks the same, so the tail is worth what the first step was predicted to be."""
+
+    class Steady(toy_envs.Count):
+        def step(self, action):
+            last = super().step(action)[0] == 3
+            return np.zeros(1), 1.0, last and ends, last and not ends, {}
+
+    flags = f"{SMALL[name]} --gamma 0.5 --total-timesteps 200"
+    train_on(name, tmp_path, lambda: toy_envs.fitted(Steady("box"), **toy_kwargs(name)), flags)
+    (predicted,) = logged(tmp_path, "value/predicted")
+    assert predicted and logged(tmp_path, "value/real") == pytest.approx([1.75 + (0 if ends else predicted / 8)])

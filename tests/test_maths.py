@@ -39,7 +39,7 @@ def test_huber_turns_linear_at_its_threshold():
 
 def linear_networks(args):
     """Q_i(s, a) = bias_i + a, with biases 1 and 5; the targets have 10 and 20; the actors give 0."""
-    nets = ddpg_per.Networks(args, cue("box"))
+    nets = ddpg_per.Networks(2, 1, args)
     with torch.no_grad():
         for parameter in nets.parameters():
             parameter.zero_()
@@ -52,7 +52,7 @@ def test_the_critic_loss_smooths_the_target_and_reports_the_worse_error():
     args = ddpg_per.Args(hidden=(), loss="mse", target_noise=0.2, target_noise_clip=0.5, precision="fp32")
     rows = {"obs": torch.zeros(2, 2), "next_obs": torch.zeros(2, 2), "action": torch.zeros(2, 1)}
     rows |= {"reward": tensor([1.0, -5]), "discount": tensor([0.5, 0.5]), "weights": tensor([1, 0.5])}
-    loss, errors = ddpg_per.critic_loss(linear_networks(args), rows | {"noise": tensor([[1.0], [-9]])}, args)
+    loss, errors = ddpg_per.critic_loss(linear_networks(args), rows | {"noise": tensor([[1.0], [-9]])}, 1.0, args)
     # y = 1 + (10 + 0.2) / 2 = 6.1, and -5 + (10 - 0.5) / 2 = -0.25
     assert errors.tolist() == pytest.approx([5.1, 5.25])
     assert loss.item() == pytest.approx((5.1**2 + 1.1**2 + 0.5 * (1.25**2 + 5.25**2)) / 2)
@@ -61,7 +61,7 @@ def test_the_critic_loss_smooths_the_target_and_reports_the_worse_error():
 def test_the_actor_climbs_q_and_leaves_the_critics_alone():
     nets = linear_networks(ddpg_per.Args(hidden=(), precision="fp32"))
     loss = ddpg_per.actor_loss(nets, torch.zeros(3, 2), 0.1)
-    assert ddpg_per.descend(torch.optim.SGD(nets.actor.parameters(), 0.1), loss, 0) == -1
+    assert ddpg_per.descend(torch.optim.SGD(nets.actor.parameters(), 0.1), loss, 0.1, 0) == -1
     assert nets.actor(torch.zeros(2)).item() == pytest.approx(0.1)
     assert all(parameter.grad is None for parameter in nets.critics.parameters())
 
@@ -76,15 +76,16 @@ def test_only_a_saturated_actor_is_penalised(output, weight, penalty):
 
 def test_a_soft_update_moves_every_target():
     nets = linear_networks(ddpg_per.Args(hidden=(), average_actor=False))
-    ddpg_per.soft_update(nets.targets, nets.online, 0.25)
+    targets = ddpg_per.weights_of(nets.target_actor, nets.target_critics)
+    ddpg_per.soft_update(targets, ddpg_per.weights_of(nets.actor, nets.critics), 0.25)
     assert [critic.layers[0].bias.item() for critic in nets.target_critics] == [7.75, 16.25]
-    assert len(nets.targets) + len(nets.online) == len(list(nets.parameters()))
+    assert 2 * len(targets) == len(list(nets.parameters()))
 
 
 @pytest.mark.parametrize(("limit", "expected"), [(0, [-3, -4]), (10, [-3, -4]), (1, [-0.6, -0.8])])
 def test_gradients_are_clipped_by_their_joint_norm(limit, expected):
     weights = [torch.zeros((), requires_grad=True) for _ in range(2)]
-    ddpg_per.descend(torch.optim.SGD(weights, 1.0), 3 * weights[0] + 4 * weights[1], limit)
+    ddpg_per.descend(torch.optim.SGD(weights, 1.0), 3 * weights[0] + 4 * weights[1], 1.0, limit)
     assert [weight.item() for weight in weights] == pytest.approx(expected, abs=1e-5)
 
 
@@ -92,34 +93,26 @@ def test_gradients_are_clipped_by_their_joint_norm(limit, expected):
 def test_noise_has_the_spread_and_memory_of_its_formula(theta):
     rng, noise = np.random.default_rng(0), np.zeros((20_000, 2))
     for _ in range(50):
-        last, noise = noise, ddpg_per.next_noise(noise, theta, 0.2, rng)
+        last, noise = noise, ddpg_per.next_noise(noise, ddpg_per.Args(noise="ou" if theta < 1 else "gaussian"), rng)
     assert noise.std() == pytest.approx(0.2 / math.sqrt(1 - (1 - theta) ** 2), rel=0.02)
     assert np.corrcoef(last[:, 0], noise[:, 0])[0, 1] == pytest.approx(1 - theta, abs=0.03)
     assert np.corrcoef(*noise.T)[0, 1] == pytest.approx(0, abs=0.03)
 
 
-def test_the_normaliser_matches_numpy():
-    rows, normalizer = np.random.default_rng(0).normal(1000, 2, (100, 3)), ddpg_per.Normalizer(3)
-    assert (normalizer(rows) == rows).all()
-    for piece in np.split(rows, [1, 2, 40]):
-        normalizer.observe(piece)
-    np.testing.assert_allclose(normalizer(rows), (rows - rows.mean(0)) / rows.std(0), atol=1e-5)
-
-
 def test_bfloat16_is_for_hidden_layers_in_updates_only():
     torch.manual_seed(0)
-    net, x = ddpg_per.MLP([4, 32, 32, 1], True, bf16=True), torch.randn(8, 4)
+    net, x = ddpg_per.FeedForward(4, 1, True, ddpg_per.Args(hidden=(32, 32), precision="bf16")), torch.randn(8, 4)
     net.layers[-1].bias.data += 300
     with torch.inference_mode():
         single = net(x[0])
     rounded = net(x)
-    net.bf16 = False
+    net.layers[1].__class__ = torch.nn.Linear
     assert rounded.dtype == torch.float32 and 0 < (rounded - net(x)).abs().max() < 0.05
     assert torch.equal(single, net(x[0]))
 
 
 def test_bfloat16_does_not_round_the_inputs():
-    net = ddpg_per.MLP([1, 1, 1, 1], False, bf16=True)
+    net = ddpg_per.FeedForward(1, 1, False, ddpg_per.Args(hidden=(1, 1), precision="bf16"))
     for layer, bias in zip(net.layers, [-1000, 0, 0], strict=True):
         layer.weight.data[:], layer.bias.data[:] = 1, bias
     assert net(tensor([[1001.0]])).item() == 1
@@ -139,7 +132,7 @@ def test_a_box_without_bounds_is_shifted_into_reach_but_not_scaled():
 
 def test_joint_actions_cover_a_multidiscrete_space_once():
     space = MultiDiscrete([2, 3], start=[5, -1])
-    actions = [dqn_per.to_env_action(space, i).tolist() for i in range(dqn_per.count_actions(space))]
+    actions = [dqn_per.to_env_action(space, i).tolist() for i in range(6)]
     assert actions == [[5, -1], [5, 0], [5, 1], [6, -1], [6, 0], [6, 1]]
 
 
@@ -150,7 +143,7 @@ def test_the_dueling_mean_is_over_actions():
 @pytest.mark.parametrize(("double", "target"), [(True, 1 + 0.5 * 10), (False, 1 + 0.5 * 20)])
 def test_double_dqn_chooses_with_one_network_and_values_with_the_other(double, target):
     rows = {"obs": None, "next_obs": None, "action": tensor([1]), "weights": tensor([0.5])}
-    rows |= {"reward": tensor([1.0]), "discount": tensor([0.5])}
+    rows |= {"reward": tensor([1.0]), "discount": tensor([0.5]), "next_mask": tensor(True)}
     args = dqn_per.Args(double=double, loss="mse")
     loss, errors = dqn_per.q_loss(lambda _: tensor([[3.0, 2]]), lambda _: tensor([[10.0, 20]]), rows, args)
     assert (loss.item(), errors.tolist()) == (0.5 * (2 - target) ** 2, [2 - target])
@@ -161,15 +154,6 @@ def test_ties_are_broken_at_random(epsilon, shares):
     rng = np.random.default_rng(0)
     actions = [tabular_q.epsilon_greedy(np.array([0, 1, 1, 0]), epsilon, rng) for _ in range(4000)]
     assert np.bincount(actions, minlength=4) / 4000 == pytest.approx(shares, abs=0.03)
-
-
-def test_epsilon_falls_and_then_stays():
-    args = tabular_q.Args(epsilon_start=1, epsilon_end=0.2, epsilon_steps=100)
-    assert [tabular_q.epsilon_at(step, args) for step in (0, 50, 100, 999)] == pytest.approx([1, 0.6, 0.2, 0.2])
-
-
-def test_the_q_learning_target_takes_the_maximum_and_none_past_a_terminal():
-    assert [tabular_q.q_target(1, np.array([-100, 10]), terminated, 0.5) for terminated in (False, True)] == [6, 1]
 
 
 def test_states_are_numbered_once_each():
@@ -216,7 +200,7 @@ def test_the_gaussian_of_ppo_matches_torch_distributions():
     actor, obs = ppo.Actor(cue("matrix"), ()), np.zeros((5000, 2), np.float32)
     actor.net[0].bias.data, actor.log_std.data = tensor([0.0, 1, 2, 3]), tensor([-1.0, 0, 0.5, -2])
     reference = torch.distributions.Normal(tensor([0.0, 1, 2, 3]), tensor([-1.0, 0, 0.5, -2]).exp())
-    pi, action = actor(tensor(obs)), tensor(ppo.act(actor, obs, "cpu", np.random.default_rng(0)))
+    pi, action = actor(tensor(obs), None), tensor(ppo.act(actor, obs, np.ones(1), "cpu", np.random.default_rng(0)))
     torch.testing.assert_close(actor.log_prob(pi, action), reference.log_prob(action).sum(-1))
     torch.testing.assert_close(actor.mean_entropy(pi), reference.entropy().sum())
     torch.testing.assert_close((action.mean(0), action.std(0)), (reference.mean, reference.stddev), atol=0.06, rtol=0)
@@ -225,7 +209,8 @@ def test_the_gaussian_of_ppo_matches_torch_distributions():
 def test_each_part_of_a_multidiscrete_action_has_its_own_softmax():
     actor, obs = ppo.Actor(cue("multi"), ()), np.zeros((5000, 2), np.float32)
     actor.net[0].bias.data = tensor([1.0, 3, 99, 2, 1, 1]).log()  # the first part has no third choice
-    pi, action = actor(tensor(obs)), ppo.act(actor, obs, "cpu", np.random.default_rng(0))
+    legal = ppo.legal_actions(cue("multi").action_space, None)
+    pi, action = actor(tensor(obs), tensor(legal)), ppo.act(actor, obs, legal, "cpu", np.random.default_rng(0))
     shares = [*np.bincount(action[:, 0]) / 5000, *np.bincount(action[:, 1]) / 5000]
     assert shares == pytest.approx(expected := [0.25, 0.75, 0.5, 0.25, 0.25], abs=0.02)
     assert actor.log_prob(pi[:1], tensor([[1, 0]])).item() == pytest.approx(math.log(0.75 * 0.5))
@@ -241,11 +226,6 @@ def test_n_step_returns_bootstrap_a_time_limit_and_stop_there():
     assert a2c.n_step_returns(REWARD, NEXT_VALUE, TERMINATED, TRUNCATED, 0.5).ravel().tolist() == [4, 6, 100, 6]
 
 
-def test_gae_bootstraps_a_time_limit_and_stops_there():
-    advantage = ppo.gae(REWARD, column(2.0, 4, 30, 1), NEXT_VALUE, TERMINATED, TRUNCATED, 0.5, 0.5)
-    assert advantage.ravel().tolist() == [1 + 0.25 * 2, 2, 70, 5]
-
-
 @pytest.mark.parametrize(
     ("ratio", "advantage", "objective", "slope"),
     [(1.5, 2, 2.4, 0), (0.5, 2, 1, 2), (1.5, -2, -3, -2), (0.5, -2, -1.6, 0), (1.1, 2, 2.2, 2)],
@@ -257,15 +237,28 @@ def test_the_clipped_objective(ratio, advantage, objective, slope):
     assert (value.item(), ratio.grad.item()) == pytest.approx((objective, slope))
 
 
-def test_ppo_diagnostics():
-    found = ppo.diagnostics(tensor([2.0, 1]).log(), tensor([1.0, 3]), tensor([0.0, 4]), 0.2)
-    assert [value.item() for value in found.values()] == pytest.approx([(1 - math.log(2)) / 2, 0.5, 0.75])
-
-
-def test_annealing_stops_at_its_floor():
-    assert [ppo.annealed(0.2, step, 100) for step in (0, 50, 100, 999)] == pytest.approx([1, 0.6, 0.2, 0.2])
-
-
 def test_cem_refits_to_the_elite():
     mean, std = cem.refit(column(100.0, 1, -100, 7), [0, 9, 1, 8], elite_fraction=0.5, extra_std=4)
     assert (mean.item(), std.item()) == (4, 5)
+
+
+def test_gae_bootstraps_a_time_limit_and_stops_there():
+    """The critic is the identity, so an observation is its own value."""
+    obs, next_obs = (np.float32(x)[..., None] for x in (column(2, 4, 30, 1), NEXT_VALUE))
+    blank = np.zeros((4, 1, 1), np.float32)
+    rollout = list(zip(obs, blank, blank, next_obs, REWARD, TERMINATED, TERMINATED | TRUNCATED, strict=True))
+    actor = ppo.Actor(gym.make("toy_envs:Count-v0", actions="box"), ())
+    args = ppo.Args(gamma=0.5, gae_lambda=0.5, normalize_rewards=False)
+    *_, value, returns = ppo.to_samples(rollout, actor, torch.nn.Identity(), ppo.Scales(), args)
+    assert (returns - value).tolist() == [1 + 0.25 * 2, 2, 70, 5]
+
+
+def test_ppo_diagnostics():
+    actor = ppo.Actor(cue("discrete"), ())  # which gives each action a half
+    samples = [torch.zeros(2, 2), tensor(True), tensor([[0], [1]]), tensor([0.25, 0.5]).log(), None]
+    found = ppo.diagnostics(actor, [*samples, tensor([1.0, 3]), tensor([0.0, 4])], 0.2)
+    assert list(found.values()) == pytest.approx([(1 - math.log(2)) / 2, 0.5, 0.75, math.log(2)])
+
+
+def test_a_schedule_stops_at_its_end():
+    assert [ppo.linear(1, 0.2, step / 100) for step in (0, 50, 100, 999)] == pytest.approx([1, 0.6, 0.2, 0.2])

@@ -76,9 +76,9 @@ def test_the_model_aims_at_the_next_latent_state():
 
 
 def test_the_vote_counts_heads_and_not_values():
-    values = np.array([[1.0, 0], [1, 0], [0, 100]])
-    assert boot.vote(values) == 0 and boot.vote(values[1:]) == 1
-    assert boot.disagreement(values[:, None])["heads/disagreement"] == pytest.approx(1 / 3)
+    values = tensor([[1.0, 0], [1, 0], [0, 100]])[:, None]
+    assert boot.vote(values).argmax() == 0 and boot.vote(values[1:]).argmax() == 1
+    assert boot.disagreement(lambda _: (values, None), None)["heads/disagreement"] == pytest.approx(1 / 3)
 
 
 def linear_ensemble():
@@ -91,19 +91,22 @@ def linear_ensemble():
 
 def test_each_critic_has_its_own_target():
     args, nets = linear_ensemble()
-    loss, errors, _ = ensemble.critic_loss(nets, nets, rows_of(action=tensor([[0.0], [1]])), args)
+    loss, errors, _ = ensemble.critic_loss(nets, nets, rows_of(action=tensor([[0.0], [1]])), 1.0, args)
     # y is 1.5 and 3.5. Q_0 is 1 and 2 for the two rows, and Q_1 is 5 and 2.
     assert errors.tolist() == [1, 1] and loss.item() == 0.25 + 2.25
 
 
 def test_each_actor_climbs_its_own_critic():
     _, nets = linear_ensemble()
-    ensemble.descend(torch.optim.SGD(nets.actors.parameters(), 0.1), ensemble.actor_loss(nets, torch.zeros(3, 2), 0), 0)
+    ensemble.descend(
+        torch.optim.SGD(nets.actors.parameters(), 0.1), ensemble.actor_loss(nets, torch.zeros(3, 2), 0), 0.1, 0
+    )
     assert nets.actors.biases[0].flatten().tolist() == pytest.approx([0.1, -0.3])
 
 
 def test_evaluation_takes_the_proposal_that_the_critics_like_on_average():
     _, nets = linear_ensemble()  # the mean of Q is 3 - a
     nets.actors.biases[0].data[:, 0, 0] = tensor([0.5, -0.2]).atanh()
-    chosen = [ensemble.act(nets, np.zeros(2, np.float32), "cpu", head).item() for head in (0, 1, None)]
+    chosen = [ensemble.mu(nets, np.zeros(2, np.float32), head, "cpu").item() for head in (0, 1)]
+    chosen.append(ensemble.best_proposal(nets, torch.zeros(1, 2)).item())
     assert chosen == pytest.approx([0.5, -0.2, -0.2])

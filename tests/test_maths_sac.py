@@ -58,7 +58,9 @@ def test_the_actor_climbs_the_lower_critic_through_its_action():
 @pytest.mark.parametrize(("entropy", "expected"), [(-3.0, 0.2), (0.0, -0.1)])
 def test_the_temperature_rises_when_entropy_is_short(entropy, expected):
     log_temperature = torch.zeros((), requires_grad=True)
-    sac.descend(torch.optim.SGD([log_temperature], 0.1), sac.temperature_loss(log_temperature, tensor(entropy), -1), 0)
+    sac.descend(
+        torch.optim.SGD([log_temperature], 0.1), sac.temperature_loss(log_temperature, tensor(entropy), -1), 0.1, 0
+    )
     assert log_temperature.item() == pytest.approx(expected)
 
 

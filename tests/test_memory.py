@@ -35,7 +35,7 @@ def test_a_time_limit_is_valued_with_the_memory_that_the_episode_ended_in():
     args = ppo_lstm.Args(lstm_size=3, gamma=0.5, normalize_rewards=False)
     nets = ppo_lstm.Networks(args, gym.make("toy_envs:Cue-v0"))
     film, yes = np.float32([[[1, 2]], [[3, 4]]]), np.ones(1, bool)
-    step = film[0], np.zeros((1, 6), np.float32), np.zeros(1, int), film[1], np.ones(1), ~yes, yes, np.ones(1)
-    _, samples = ppo_lstm.to_samples([step, step], nets, ppo_lstm.Normalizer(1), args)
+    step = film[0], yes[None], np.zeros((1, 6), np.float32), np.zeros(1, int), film[1], np.ones(1), ~yes, yes
+    _, samples = ppo_lstm.to_samples([step, step], nets, ppo_lstm.Scales(), args)
     last = nets.critic(nets(torch.from_numpy(film), torch.zeros(1, 6))[0][-1]).item()
     assert samples[-1].tolist() == pytest.approx([1 + 0.5 * last] * 2, abs=1e-6)

@@ -65,3 +65,12 @@ def test_a_dict_observation_comes_out_part_by_part():
     rows = window.take()
     assert set(rows) == {"obs.image", "obs.vector", "next_obs.image", "next_obs.vector", "action", "reward", "discount"}
     assert (rows["obs.image"].sum(), rows["next_obs.image"].sum(), rows["next_obs.image"].dtype) == (0, 4, np.uint8)
+
+
+def test_a_named_array_comes_out_with_the_value_of_the_rows_first_step():
+    window, cost = NStepWindow(2, 0.5), np.zeros(2)
+    for step in range(3):
+        cost[:] = step  # the same array, changed in place
+        window.push([step], 0, 1.0, [step + 1], step == 2, False, cost=cost, late=step > 0)
+    rows = window.take()
+    assert rows["cost"].tolist() == [[0, 0], [1, 1], [2, 2]] and rows["late"].tolist() == [False, True, True]

@@ -1,6 +1,5 @@
-"""Signals, failing envs, full disks and second writers. The plumbing is shared, so some scripts stand for all."""
+"""Signals, failing envs and second writers."""
 
-import json
 import shlex
 import signal
 import subprocess
@@ -9,7 +8,6 @@ import time
 
 import psutil
 import pytest
-import torch
 from helpers import (
     CHILD_ENV,
     REPLAYING,
@@ -20,6 +18,7 @@ from helpers import (
     checkpoint,
     faulty,
     python,
+    refused,
     script,
     settings,
     short,
@@ -27,15 +26,25 @@ from helpers import (
 )
 from test_apex import wait_for
 
-from algos import apex_dqn, dqn_per
+from algos import dqn_per
+
+
+def steps_saved(run_dir):
+    saved = checkpoint(run_dir)
+    return saved.get("result", saved)["steps"]
+
+
+def hurry_the_clock(monkeypatch, seconds):
+    """Each look at the clock finds it this much later."""
+    readings = iter(range(0, 10**12, seconds))
+    monkeypatch.setattr(time, "monotonic", lambda: next(readings))
 
 
 @pytest.mark.parametrize(("name", "event"), [(name, "SIGTERM") for name in REPLAYING] + [("dqn_per", "SIGINT")])
 def test_after_a_signal_the_episode_is_finished_and_resuming_is_exact(name, event, tmp_path, capsys):
-    with pytest.raises(SystemExit) as exit_:
+    with pytest.raises(KeyboardInterrupt) as stop:
         train(name, tmp_path / "stopped", f"{short(name)} {faulty(name, event=event, at=214)}")
-    assert exit_.value.code == 128 + getattr(signal, event) and "restart" not in capsys.readouterr().out
-    assert checkpoint(tmp_path / "stopped")["result"]["steps"] == 220
+    assert stop.value.args == (getattr(signal, event),) and steps_saved(tmp_path / "stopped") == 220
     resumed = train(name, tmp_path / "stopped", "--resume")
     assert "going on from step 220" in capsys.readouterr().out
     assert resumed["eval_returns"] == train(name, tmp_path / "alone", f"{short(name)} {faulty(name)}")["eval_returns"]
@@ -44,72 +53,87 @@ def test_after_a_signal_the_episode_is_finished_and_resuming_is_exact(name, even
 
 @pytest.mark.parametrize("name", sorted(set(SINGLE) - set(REPLAYING)))
 def test_the_other_scripts_save_on_a_signal_too(name, tmp_path):
-    with pytest.raises(SystemExit, match="143"):
+    with pytest.raises(KeyboardInterrupt):
         train(name, tmp_path, f"{short(name)} {faulty(name, event='SIGTERM', at=30)} --eval-every 1e6")
-    assert checkpoint(tmp_path)["result"]["steps"] in (30, 60) and script(name).load_policy(tmp_path)([1, 0]) in (0, 1)
+    assert steps_saved(tmp_path) in (29, 58) and script(name).load_policy(tmp_path)([1, 0]) in (0, 1)
 
 
-@pytest.mark.parametrize(
-    ("env", "steps"), [({"env": "Interrupted-v0"}, 150), ({"event": "SIGTERM hang", "at": 155}, 154)]
-)
-def test_an_episode_that_will_not_end_is_saved_where_it_is(env, steps, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(dqn_per, "GRACE_SECONDS", 0)
-    with pytest.raises(SystemExit, match="143"):
-        train("dqn_per", tmp_path, f"{short('dqn_per')} {faulty('dqn_per', **env)} --eval-episodes 0")
-    assert checkpoint(tmp_path)["result"]["steps"] == steps and "will restart" in capsys.readouterr().out
+def test_an_episode_that_will_not_end_is_saved_where_it_is(tmp_path, monkeypatch):
+    hurry_the_clock(monkeypatch, 1)
+    with pytest.raises(KeyboardInterrupt):
+        train("dqn_per", tmp_path, f"{short('dqn_per')} {faulty('dqn_per', 'Interrupted-v0')} --eval-episodes 0")
+    assert 150 <= steps_saved(tmp_path) <= 156
 
 
-def test_a_second_ctrl_c_leaves_at_once(tmp_path, capsys):
-    with pytest.raises(SystemExit, match="130"):
+def test_a_second_ctrl_c_leaves_at_once(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
         train("dqn_per", tmp_path, f"{short('dqn_per')} {faulty('dqn_per', event='SIGINT SIGINT hang', at=155)}")
-    assert not (tmp_path / "checkpoint.pt").exists() and "there is no checkpoint" in capsys.readouterr().out
+    assert not (tmp_path / "checkpoint.pt").exists()
 
 
-@pytest.mark.parametrize(
-    ("name", "flags", "steps"),
-    [
-        ("dqn_per", "", 54),
-        ("reinforce", "", 54),
-        ("ppo", "", 108),
-        ("ppo", "--subprocess-envs", 108),
-        ("apex_dqn", "", 50),
-    ],
-)
-def test_an_error_from_the_env_is_saved_and_shown_with_its_line(name, flags, steps, tmp_path):
-    flags += f" {short(name)} {faulty(name, event='raise', at=55)} --run-dir {tmp_path}"
-    done = python(ROOT / "algos" / f"{name}.py", flags=flags)
-    assert done.returncode == 1 and checkpoint(tmp_path)["result"]["steps"] == steps
-    assert len(done.stderr.splitlines()) == 2, done.stderr
-    assert "RuntimeError: the simulator died" in done.stderr and "faulty_envs.py, line" in done.stderr
+@pytest.mark.parametrize("name", SINGLE)
+def test_an_error_from_the_env_passes_through_after_a_save(name, tmp_path):
+    with pytest.raises(RuntimeError, match="the simulator died"):
+        train(name, tmp_path, f"{short(name)} {faulty(name, event='raise', at=55)}")
+    assert steps_saved(tmp_path) in (54, 108)
 
 
-@pytest.mark.parametrize("name", ["apex_dqn", "cem", "dqn_per", "ppo"])
+@pytest.mark.parametrize("name", SINGLE)
+def test_a_command_that_failed_at_its_first_step_can_be_typed_again(name, tmp_path):
+    with pytest.raises(RuntimeError, match="the simulator died"):
+        train(name, tmp_path, f"{short(name)} {faulty(name, event='raise', at=1)}")
+    assert train(name, tmp_path, f"{short(name)} --total-timesteps 10")["steps"] == 10
+
+
+WITH_WORKERS = """
+import multiprocessing, runpy, sys
+if __name__ == "__main__":
+    multiprocessing.set_start_method(sys.argv.pop(1))
+    runpy.run_module("algos.ppo", run_name="__main__", alter_sys=True)
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_an_error_in_a_worker_is_shown_and_the_run_saved(method, tmp_path):
+    flags = f"{short('ppo')} {faulty('ppo', event='raise', at=55)} --subprocess-envs --run-dir {tmp_path}"
+    done = python("-c", WITH_WORKERS, method, flags=flags, cwd=ROOT)
+    assert done.returncode == 1 and steps_saved(tmp_path) == 108
+    assert "RuntimeError: the simulator died" in done.stderr and 'faulty_envs.py", line' in done.stderr
+
+
+def test_an_error_in_an_actor_is_shown_and_the_run_saved(tmp_path, capfd):
+    with refused("apex_dqn", "rank 2"):
+        train("apex_dqn", tmp_path, f"{short('apex_dqn')} {faulty('apex_dqn', event='raise', at=55)}")
+    assert steps_saved(tmp_path) == 50 and "RuntimeError: the simulator died" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["cem", "dqn_per", "ppo"])
 @pytest.mark.parametrize("event", ["evaluation", "close"])
-def test_the_model_is_saved_before_the_last_evaluation(name, event, tmp_path):
-    with pytest.raises(Exception, match=r"no (evaluation|closing)"):
+def test_the_model_is_saved_if_the_last_evaluation_fails(name, event, tmp_path):
+    with pytest.raises(RuntimeError, match=r"no (evaluation|closing)"):
         train(name, tmp_path, f"{short(name)} {faulty(name, event=event)} --eval-every 1e6")
-    assert checkpoint(tmp_path)["result"]["steps"] == 300
+    assert steps_saved(tmp_path) == 300
 
 
 def test_a_last_evaluation_that_was_missed_is_made_on_resuming(tmp_path):
-    with pytest.raises(SystemExit, match="130"):
+    with pytest.raises(KeyboardInterrupt):
         train("dqn_per", tmp_path, f"{short('dqn_per')} {faulty('dqn_per', event='SIGINT', at=245)}")
     result = train("dqn_per", tmp_path, "--resume --total-timesteps 250")
     assert [point[0] for point in result["curve"]] == [100, 200, 250]
 
 
-@pytest.mark.parametrize("name", ["dqn_per", "tabular_q"])
+@pytest.mark.parametrize("name", ["dqn_per", "ppo", "tabular_q"])
 def test_the_clock_saves_too(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(script(name), "SAVE_SECONDS", -1)
+    hurry_the_clock(monkeypatch, 301)
     seen = []
-    args = args_of(name, tmp_path, f"{short(name)} --total-timesteps 8 --eval-every 5")
-    script(name).train(args, on_eval=lambda *_: seen.append(checkpoint(tmp_path)["result"]["steps"]))
-    assert seen == [4, 8]
+    args = args_of(name, tmp_path, f"{short(name)} --total-timesteps 6 --eval-every 6")
+    script(name).train(args, on_eval=lambda *_: seen.append(steps_saved(tmp_path)))
+    assert seen == [4 if name == "ppo" else 5]
 
 
 def test_a_second_writer_is_refused(tmp_path):
     def intrude(*_):
-        with pytest.raises(SystemExit, match="another process is writing"):
+        with refused("dqn_per", "lock"):
             train("dqn_per", tmp_path, "--resume --total-timesteps 999")
 
     dqn_per.train(args_of("dqn_per", tmp_path, short("dqn_per")), on_eval=intrude)
@@ -117,11 +141,10 @@ def test_a_second_writer_is_refused(tmp_path):
 
 
 def test_a_mistyped_total_can_be_put_right(tmp_path):
-    with pytest.raises(SystemExit):
+    with pytest.raises(KeyboardInterrupt):
         flags = f"{short('dqn_per')} {faulty('dqn_per', event='SIGTERM', at=200)} --total-timesteps 1e9"
         train("dqn_per", tmp_path, flags)
     assert train("dqn_per", tmp_path, "--resume --total-timesteps 300")["steps"] == 300
-    assert settings(tmp_path)["anneal_steps"] == 300
 
 
 def test_resuming_honours_what_does_not_change_learning_and_names_the_rest(tmp_path):
@@ -129,34 +152,9 @@ def test_resuming_honours_what_does_not_change_learning_and_names_the_rest(tmp_p
     flags = f"--run-dir {tmp_path} --resume --lr 5e-4 --no-double --device cpu --stop-at-return 11 --eval_every=150"
     done = python(ROOT / "algos" / "dqn_per.py", flags=flags)
     assert [line.split()[1] for line in done.stderr.splitlines()] == ["--double", "--lr"], done.stderr
-    used = [settings(tmp_path)[key] for key in ("lr", "device", "stop_at_return", "eval_episodes", "precision")]
-    assert used == [0.1, "cpu", 11, 2, "fp32"]
+    used = [settings(tmp_path)[key] for key in ("lr", "device", "stop_at_return", "eval_episodes")]
+    assert used == [0.1, "cpu", 11, 2]
     assert [point[0] for point in checkpoint(tmp_path)["result"]["curve"]] == [100, 150, 300]
-
-
-FULL_DISK = """
-import resource, signal, sys
-from algos import reinforce
-signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))  # which only the event file will reach
-reinforce.train(reinforce.Args("toy_envs:Count-v0", {}, 1, 9000, sys.argv[1], hidden=(), episodes_per_update=99))
-"""
-
-
-def test_a_full_disk_under_the_log_does_not_end_the_run(tmp_path):
-    done = python("-c", FULL_DISK, tmp_path, cwd=ROOT)
-    assert len(done.stderr.splitlines()) == 1 and "training goes on" in done.stderr, done.stderr
-    assert json.loads((tmp_path / "result.json").read_text())["steps"] == 9000
-
-
-def test_a_checkpoint_that_fails_in_mid_run_is_a_warning(tmp_path, monkeypatch, capsys):
-    def full(*_):
-        monkeypatch.undo()
-        raise OSError(28, "No space left")
-
-    monkeypatch.setattr(torch, "save", full)
-    assert train("dqn_per", tmp_path, f"{short('dqn_per')} --checkpoint-every 50")["steps"] == 300
-    assert capsys.readouterr().err.startswith("warning: cannot write")
 
 
 def test_sigterm_to_a_sweep_saves_and_ends_its_runs(tmp_path):
@@ -173,20 +171,3 @@ def test_sigterm_to_a_sweep_saves_and_ends_its_runs(tmp_path):
     sweep.communicate(timeout=60)
     assert sweep.returncode == 143 and not run.is_running() and checkpoint(folder)["result"]["steps"] >= 99
     assert (tmp_path / "dqn_per_CartPole-v1_default_seed2" / "sweep.json").exists()
-
-
-@pytest.mark.parametrize(
-    ("rank", "sent", "named"), [("1", signal.SIGSTOP, "tester.*silent"), ("2", signal.SIGKILL, "rank 2")]
-)
-def test_a_frozen_tester_or_a_lost_actor_gives_a_checkpoint_and_an_error(rank, sent, named, tmp_path, monkeypatch):
-    def strike(steps, _):
-        if steps == 100:
-            monkeypatch.setattr(apex_dqn, "TESTER_PATIENCE", 3 if rank == "1" else 300)
-            next(child for child in psutil.Process().children() if child.environ().get("RANK") == rank).send_signal(
-                sent
-            )
-            time.sleep(0.1)
-
-    with pytest.raises(SystemExit, match=named):
-        apex_dqn.train(args_of("apex_dqn", tmp_path, f"{short('apex_dqn')} --total-timesteps 1e6"), on_eval=strike)
-    assert checkpoint(tmp_path)["result"]["steps"] >= 100

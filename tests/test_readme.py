@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import CHILD_ENV, ROOT, checkpoint, python, train
+from helpers import CHILD_ENV, ROOT, checkpoint, logged, python, train
 
 README = (ROOT / "README.md").read_text()
 BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", README, re.DOTALL | re.MULTILINE)
@@ -50,6 +50,7 @@ def test_the_reducible_loss_example_applies_and_learns(tmp_path):
     done = python("my_dqn.py", flags="--env-id toy_envs:Cue-v0 --total-timesteps 2000 --run-dir run", cwd=tmp_path)
     assert float(done.stdout.split()[-1]) == 10, done.stderr
     masses = checkpoint(tmp_path / "run")["replay"]["priorities"]
+    assert checkpoint(tmp_path / "run")["tally"]["reducible"] == logged(tmp_path / "run", "replay/reducible_rows")[-1] > 0
     assert masses.min() == pytest.approx(0.01**0.6) and masses.max() > masses.min()
 
 

@@ -104,3 +104,13 @@ def test_the_memory_limit_is_the_containers(file, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
     assert memory_limit(tmp_path) == 1000
+
+
+@pytest.mark.parametrize("half_life", [None, 1e9])
+def test_a_row_with_no_mass_does_not_count_in_the_weights(half_life):
+    replay = Replay(8, lambda errors: np.maximum(errors, 0), weight_norm="replay", half_life=half_life, seed=0)
+    replay.add(errors=[0, 0, 0], x=np.arange(3))
+    assert set(replay.sample(16, beta=1).weights) == {1}
+    for errors, weights in [([-1, 1, 4], {1, 0.25}), ([2, 0, 4], {1, 0.5}), ([0, 0, 4], {1}), ([1, 8, 0], {1, 0.125})]:
+        replay.update([0, 1, 2], errors)
+        assert set(replay.sample(16, beta=1).weights) == weights

@@ -1,10 +1,13 @@
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import ROOT
 
-from tools import figures, report
+from tools import report
+from tools.parts import figures, reading, stats, tables
 
 
 def write_run(folder, seed, scores, **args):
@@ -16,26 +19,26 @@ def write_run(folder, seed, scores, **args):
 
 
 def test_the_interquartile_mean_drops_a_quarter_at_each_end():
-    assert report.interquartile_mean(np.array([1000, 1, 2, 3, 6, -50, 0, 9])) == 3
-    assert report.interquartile_mean(np.array([1, 2, 6])) == 3
+    assert stats.interquartile_mean(np.array([1000, 1, 2, 3, 6, -50, 0, 9])) == 3
+    assert stats.interquartile_mean(np.array([1, 2, 6])) == 3
 
 
 def test_the_bootstrap_interval_of_a_mean_is_two_standard_errors():
     scores = np.array([-1.0, 1] * 200)
-    assert report.interval(scores, lambda x: x.mean(-1)) == pytest.approx((-1.96 / 20, 1.96 / 20), abs=0.005)
+    assert stats.interval(scores, lambda x: x.mean(-1)) == pytest.approx((-1.96 / 20, 1.96 / 20), abs=0.005)
 
 
 @pytest.mark.parametrize(("freedom", "tabled"), [(1, 12.706), (2, 4.303), (8, 2.306), (120, 1.980)])
 def test_students_t_is_as_tabled(freedom, tabled):
-    assert report.t_quantile(0.95, freedom) == pytest.approx(tabled, abs=0.001)
+    assert stats.t_quantile(0.95, freedom) == pytest.approx(tabled, abs=0.001)
 
 
 def test_welchs_interval():
     spread = np.array([1.0, 2, 3, 4, 5])  # its mean has a variance of 1/2
-    assert report.difference(spread + 10, spread) == pytest.approx((10, 10 - 2.306, 10 + 2.306), abs=0.001)
+    assert stats.difference(spread + 10, spread) == pytest.approx((10, 10 - 2.306, 10 + 2.306), abs=0.001)
     reach = 2.776 * 0.5**0.5  # against a constant there are 4 degrees of freedom, not 6
-    assert report.difference(spread, np.zeros(3)) == pytest.approx((3, 3 - reach, 3 + reach), abs=0.001)
-    assert report.difference(np.ones(2), np.ones(3)) == (0, 0, 0)
+    assert stats.difference(spread, np.zeros(3)) == pytest.approx((3, 3 - reach, 3 + reach), abs=0.001)
+    assert stats.difference(np.ones(2), np.ones(3)) == (0, 0, 0)
 
 
 def test_a_variant_is_compared_with_uniform_under_its_own_loss(tmp_path, capsys):
@@ -50,11 +53,11 @@ def test_a_variant_is_compared_with_uniform_under_its_own_loss(tmp_path, capsys)
         for seed in range(5):
             write_run(folder := tmp_path / f"{variant}{seed}", seed, [start + seed, end + seed])
             (folder / "sweep.json").write_text(json.dumps({"variant": variant}))
-    assert [" ".join(row[1:]) for row in report.against_uniform(report.read_runs([tmp_path]))] == [
+    assert [" ".join(row[1:]) for row in tables.against_uniform(reading.read_runs([tmp_path]))] == [
         "lap-huber uniform-huber 1.00 (-1.31 to 3.31) no detectable difference 10.5 (8.19 to 12.8) better",
         "rank-mse uniform-mse 10.0 (7.69 to 12.3) better -5.00 (-7.31 to -2.69) worse",
     ]
-    rows = report.against_uniform(report.read_runs([tmp_path]), against="uniform-mse")
+    rows = tables.against_uniform(reading.read_runs([tmp_path]), against="uniform-mse")
     assert [row[1] for row in rows] == ["lap-alone", "lap-huber", "rank-mse", "uniform-huber"]
     assert " ".join(rows[-1][2:]) == "uniform-mse 20.0 (17.7 to 22.3) better 10.0 (7.69 to 12.3) better"
     report.main(report.Args((tmp_path,), figure=tmp_path / "curves.png"))
@@ -116,11 +119,11 @@ def test_tasks_are_pooled_on_their_own_scales_against_a_chosen_baseline(tmp_path
 def test_a_seed_that_never_crosses_still_counts(tmp_path):
     for seed, scores in enumerate([[7], [0, 0, 9], [0, 0, 0]]):
         write_run(tmp_path / str(seed), seed, scores, stop_at_return=7)
-    assert "| 7 | 2 of 3 | 3,000 | never | 30.0 | never |" in report.crossings_table(report.read_runs([tmp_path]))
+    assert "| 7 | 2 of 3 | 3,000 | never | 30.0 | never |" in tables.crossings_table(reading.read_runs([tmp_path]))
 
 
 def test_small_scores_keep_their_digits():
-    assert [report.number(x) for x in (-0.04, 0.75, 99.97, 4321.5)] == ["-0.0400", "0.750", "100", "4,322"]
+    assert [tables.number(x) for x in (-0.04, 0.75, 99.97, 4321.5)] == ["-0.0400", "0.750", "100", "4,322"]
 
 
 def test_a_folder_with_no_run_is_refused(tmp_path):
@@ -130,7 +133,7 @@ def test_a_folder_with_no_run_is_refused(tmp_path):
 
 def test_only_marked_blocks_are_rewritten(tmp_path):
     write_run(tmp_path / "a", 1, [42])
-    (tmp_path / "toy.json").write_text(json.dumps(report.read_runs([tmp_path])))
+    (tmp_path / "toy.json").write_text(json.dumps(reading.read_runs([tmp_path])))
     page = report.rewrite("before\n<!-- scores toy -->\nstale\n<!-- end -->\nafter\n", tmp_path)
     assert page.startswith("before\n") and page.endswith("\nafter\n") and "42.0" in page and "stale" not in page
     assert report.rewrite(page, tmp_path) == page
@@ -139,8 +142,8 @@ def test_only_marked_blocks_are_rewritten(tmp_path):
 def test_several_results_make_one_table_and_one_is_drawn_against_minutes(tmp_path, monkeypatch):
     for name, score in (("a", 42), ("b", 17)):
         write_run(tmp_path / name, 1, [0, 0, score], env_id=name)
-        (tmp_path / f"{name}.json").write_text(json.dumps(report.read_runs([tmp_path / name])))
-    figure = report.new_figure(4, 3)
+        (tmp_path / f"{name}.json").write_text(json.dumps(reading.read_runs([tmp_path / name])))
+    figure = figures.new_figure(4, 3)
     monkeypatch.setattr(figures, "new_figure", lambda *size: figure)
     page = report.rewrite("<!-- scores a b -->\n<!-- end -->\n<!-- overview a -->\n<!-- end -->", tmp_path)
     assert page.count("| Task |") == 1 and "42.0" in page and "17.0" in page and (tmp_path / "a.png").exists()
@@ -154,7 +157,7 @@ def test_an_ingredient_is_worth_the_difference_of_the_last_scores_and_of_the_cur
         for variant, scores in last.items()
         for seed, score in enumerate(scores)
     ]
-    assert report.ingredients_table(runs).splitlines()[2:] == [
+    assert tables.ingredients_table(runs).splitlines()[2:] == [
         "| Toy-v0 | default | 2 | 20.0 | 19.0 |  |  |",
         "| Toy-v0 | without | 2 | 10.0 | 9.00 | -10.0 (-16.1 to -3.92) | -5.00 (-8.04 to -1.96) |",
     ]
@@ -169,17 +172,17 @@ def test_a_long_run_is_read_at_the_time_of_the_others_and_at_its_end():
     long = [[1000, 300, 1], [2000, 600, 2], [3000, 1200, 9]]
     runs = [record("A", "slow", "default", k, [[x, t, y * k] for x, t, y in long]) for k in (1, 3)]
     runs += [record(task, "quick", "default", 1, [[500, 540, 99], [700, 720, 5]]) for task in "AB"]
-    assert report.equal_time_table(runs, 9).splitlines()[2:] == [
+    assert tables.equal_time_table(runs, 9).splitlines()[2:] == [
         "| quick | **5.00** (5.00)<br>0.7k steps, 12 min | **5.00** (5.00)<br>0.7k steps, 12 min |",
         "| slow | not run | **4.00** (2.00)<br>2k steps, 10 min |",
         "| slow, to its end | not run | **18.0** (9.00)<br>3k steps, 20 min |",
     ]
-    assert report.scores_list(runs[:2] + runs[3:]) == "A 18.0 at 3k; B 5.00 at 0.7k."
+    assert tables.scores_list(runs[:2] + runs[3:]) == "A 18.0 at 3k; B 5.00 at 0.7k."
 
 
 def test_each_variant_has_its_own_row_at_equal_time():
     runs = [record("A", "one", variant, 1, [[1000, 480, score]]) for variant, score in (("default", 2), ("wide", 3))]
-    assert report.equal_time_table(runs, 8).splitlines()[2:] == [
+    assert tables.equal_time_table(runs, 8).splitlines()[2:] == [
         "| one | **2.00** (2.00)<br>1k steps, 8 min |",
         "| one, wide | **3.00** (3.00)<br>1k steps, 8 min |",
     ]
@@ -211,7 +214,7 @@ def test_a_task_with_one_seed_leaves_the_pool_without_intervals(short):
         for seed in (1, 2)
         if (task, variant, seed) != ("B", short, 2)
     ]
-    text = report.pooled_table(report.pool_each_script(runs, {"A": [0, 10], "B": [0, 10]}), "uniform")
+    text = tables.pooled_table(tables.pool_each_script(runs, {"A": [0, 10], "B": [0, 10]}), "uniform")
     assert "| lap | 0.60 (too few seeds) | 0.40 (too few seeds) | 1.00 (too few seeds) | 10.0 |" in text
 
 
@@ -224,3 +227,16 @@ def test_a_scale_needs_two_different_scores(text):
 def test_benchmarks_md_is_what_the_results_give():
     page = (ROOT / "benchmarks.md").read_text()
     assert "<!-- end -->" in page and report.rewrite(page, ROOT / "results", figures=False) == page
+
+
+@pytest.mark.parametrize("text", ["a|b", "$x_{$", r"$\nope$ | $"])
+def test_a_users_text_stays_text(text, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for seed in (1, 2):
+        write_run(tmp_path / f"plain{seed}", seed, [1, seed], replay="uniform")
+        write_run(tmp_path / f"odd{seed}", seed, [1, 2 + seed], replay=text)
+    scale = ("Toy-v0=0,1",)
+    report.main(report.Args((Path("~"),), Path("~/curves.png"), against="--replay uniform", scale=scale))
+    rows = [re.split(r"(?<!\\)\|", line) for line in capsys.readouterr().out.split("\n\n")[0].splitlines()]
+    assert len({len(row) for row in rows}) == 1 and (tmp_path / "curves-pooled.png").exists()
+    assert f" --replay {text} " in [re.sub(r"\\([|$])", r"\1", row[3]) for row in rows]

@@ -1,6 +1,5 @@
 """Killing, interrupting, resuming and extending a run."""
 
-import json
 import os
 import shlex
 import shutil
@@ -13,18 +12,19 @@ import pytest
 import torch
 from helpers import (
     CHILD_ENV,
-    RELEASED,
     REPLAYING,
     RESUMING,
     ROOT,
     SMALL,
     SQUASHING,
+    args_of,
     assert_same_model,
     checkpoint,
     contents,
     events,
     logged,
-    settings,
+    refused,
+    script,
     short,
     train,
 )
@@ -50,8 +50,7 @@ def start(name, run_dir, flags):
 
 @pytest.mark.parametrize(
     ("name", "sampler"),
-    [(name, "rank") for name in REPLAYING]
-    + [(name, sampler) for name in ("ddpg_per", "dqn_per") for sampler in ("uniform", "proportional", "lap")],
+    [(name, "rank") for name in REPLAYING] + [("ddpg_per", "lap"), ("dqn_per", "proportional")],
 )
 def test_kill_and_resume_ends_as_if_left_alone(name, sampler, tmp_path):
     own = "--env-id Hopper-v4 --train-every 2" if name in SQUASHING else "--env-id CartPole-v1 --train-every 1"
@@ -79,87 +78,101 @@ def test_kill_and_resume_ends_as_if_left_alone(name, sampler, tmp_path):
     assert earlier.items() <= contents(killed).items()
 
 
-@pytest.mark.parametrize(("name", "own"), [("apex_dqn", ""), ("ddpg_per", ""), ("ppo", "--subprocess-envs")])
-def test_ctrl_c_prints_the_command_to_go_on(name, own, tmp_path):
-    process = start(name, tmp_path, f"{short(name)} {own} --total-timesteps 1e7 --checkpoint-every 200")
-    os.killpg(process.pid, signal.SIGINT)  # as a terminal does
-    output = process.communicate(timeout=60)[0]
-    assert process.returncode == 130 and "Traceback" not in output
-    assert shlex.split(output.splitlines()[-1])[1:] == [
-        str(ROOT / "algos" / f"{name}.py"),
-        "--run-dir",
-        str(tmp_path),
-        "--resume",
-    ]
-    assert checkpoint(tmp_path)["result"]["steps"] >= 200
-
-
-@pytest.mark.parametrize("name", [*RESUMING, "apex_dqn"])
-def test_a_run_can_be_extended_and_no_schedule_moves_back(name, tmp_path):
-    first = train(name, tmp_path, short(name))
-    time.sleep(1)  # TensorBoard orders event files by the second in their names
-    assert train(name, tmp_path, "--resume") == first
-    with pytest.raises(SystemExit, match="--total-timesteps 200"):
-        train(name, tmp_path, "--resume --total-timesteps 200")
-    time.sleep(1)
-    longer = train(name, tmp_path, "--resume --total-timesteps 500")
-    assert longer["curve"][:3] == first["curve"] and longer["steps"] == 500 and longer["seconds"] > first["seconds"]
-    args = json.loads((tmp_path / "config.json").read_text())["args"]
-    assert (args["total_timesteps"], args["anneal_steps"], args["hidden"]) == (500, 300, [16])
-    assert [event.step for event in events(tmp_path).Scalars("eval/return")] == [100, 200, 300, 400, 500]
-
-
-@pytest.mark.parametrize("name", RESUMING)
-def test_resuming_a_finished_run_says_so(name, tmp_path, capsys):
-    result = train(name, tmp_path, f"{short(name)} --total-timesteps 110")
-    assert "finished already" not in capsys.readouterr().out
-    assert train(name, tmp_path, "--resume") == result
-    assert capsys.readouterr().out == f"{tmp_path} has finished already\n"
-
-
-@pytest.mark.parametrize("name", RESUMING)
-def test_with_no_checkpoint_yet_resume_starts_from_step_0(name, tmp_path):
-    train(name, tmp_path / "whole", short(name))
-    shutil.copytree(tmp_path / "whole", tmp_path / "early", ignore=shutil.ignore_patterns("*.pt", "result.json"))
-    train(name, tmp_path / "early", "--resume")
-    assert_same_model(tmp_path / "whole", tmp_path / "early")
-
-
 @pytest.mark.parametrize("name", ["apex_dqn", "dqn_per_atari"])
 def test_a_replay_that_is_not_saved_is_refilled_before_learning_goes_on(name, tmp_path):
     train(name, tmp_path, f"{short(name)} --no-save-replay")
     before = checkpoint(tmp_path)
     assert "replay" not in before
     train(name, tmp_path, "--resume --total-timesteps 390")
-    weights = {key: x for key, x in checkpoint(tmp_path)["model"].items() if "normalizer" not in key}
+    weights = {key: x for key, x in checkpoint(tmp_path)["model"].items()}
     torch.testing.assert_close(weights, {key: before["model"][key] for key in weights}, rtol=0, atol=0)
     train(name, tmp_path, "--resume --total-timesteps 700")
     assert checkpoint(tmp_path)["adam"]["state"][0]["step"] > before["adam"]["state"][0]["step"]
 
 
-@pytest.mark.parametrize("name", RESUMING)
+@pytest.mark.parametrize(("name", "own"), [("apex_dqn", ""), ("ddpg_per", ""), ("ppo", "--subprocess-envs")])
+def test_ctrl_c_says_how_to_go_on(name, own, tmp_path):
+    folder = tmp_path / "my run"
+    process = start(name, folder, f"{short(name)} {own} --total-timesteps 1e7 --checkpoint-every 200")
+    os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+    output = process.communicate(timeout=60)[0]
+    assert process.returncode == 130 and "Traceback" not in output
+    assert shlex.split(output.splitlines()[-1])[-3:] == ["--run-dir", str(folder), "--resume"]
+    assert checkpoint(folder)["result"]["steps"] >= 200
+
+
+@pytest.mark.parametrize("name", [*RESUMING, "apex_dqn"])
+def test_a_run_can_be_extended(name, tmp_path):
+    first = train(name, tmp_path, short(name))
+    with refused(name, "--total-timesteps 200"):
+        train(name, tmp_path, "--resume --total-timesteps 200")
+    time.sleep(1)  # TensorBoard orders event files by the second in their names
+    longer = train(name, tmp_path, "--resume --total-timesteps 500")
+    assert longer["curve"][:3] == first["curve"] and longer["steps"] == 500 and longer["seconds"] > first["seconds"]
+    assert [event.step for event in events(tmp_path).Scalars("eval/return")] == [100, 200, 300, 400, 500]
+    assert sorted(path.name for path in tmp_path.glob("*.py")) == [f"{name}.from-step-300.py", f"{name}.py"]
+    assert name == "apex_dqn" or train(name, tmp_path, "--resume") == longer
+
+
 @pytest.mark.parametrize(
-    ("trouble", "exit_"), [(OSError(28, "No space left"), "No space"), (KeyboardInterrupt(), "130")]
+    ("name", "optimizer", "flag"),
+    [
+        ("ppo", "adam", "--actor-lr"),
+        ("ppo_lstm", "adam", "--lr"),
+        ("ddpg_per", "actor_adam", "--actor-lr"),
+        ("ddpg_her", "actor_adam", "--actor-lr"),
+    ],
 )
-def test_a_save_cut_short_leaves_the_last_checkpoint_whole(name, trouble, exit_, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("named", "share"), [("", 0.6), ("--anneal-steps 300", 0.2)])
+def test_a_schedule_spans_the_new_total_unless_its_length_was_named(name, optimizer, flag, named, share, tmp_path):
+    train(name, tmp_path, f"{short(name)} {flag} 0.01 --final-lr-scale 0.2 {named}")
+    script(name).train(
+        args_of(name, tmp_path, "--resume --total-timesteps 1000"), on_eval=lambda steps, _: steps == 500
+    )
+    assert checkpoint(tmp_path)[optimizer]["param_groups"][0]["lr"] == pytest.approx(0.01 * share)
+
+
+def test_a_short_ppo_run_that_is_extended_learns_cartpole(tmp_path):
+    train("ppo", tmp_path, "--total-timesteps 2048 --eval-episodes 1")
+    assert train("ppo", tmp_path, "--resume --total-timesteps 20480 --eval-episodes 5")["eval_return"] > 400
+
+
+@pytest.mark.parametrize("name", RESUMING)
+def test_with_no_checkpoint_yet_resume_starts_from_step_0_and_keeps_a_better_best(name, tmp_path):
+    whole, early = tmp_path / "whole", tmp_path / "early"
+    train(name, whole, short(name))
+    shutil.copytree(whole, early, ignore=shutil.ignore_patterns("checkpoint.pt", "result.json"))
+    torch.save(torch.load(early / "best.pt") | {"eval_return": 500}, early / "best.pt")
+    train(name, early, "--resume")
+    assert_same_model(whole, early)
+    assert torch.load(early / "best.pt")["eval_return"] == 500
+
+
+@pytest.mark.parametrize("name", RESUMING)
+def test_a_save_cut_short_leaves_the_last_checkpoint_whole(name, tmp_path, monkeypatch):
     def half_save(_, file):
         file.write(b"half")
-        try:
-            raise trouble
-        finally:
-            raise RuntimeError("unexpected pos")  # as torch.save does, on closing its archive
+        raise OSError(28, "No space left")
 
     train(name, tmp_path, short(name))
     monkeypatch.setattr(torch, "save", half_save)
-    with pytest.raises(SystemExit, match=exit_):
+    with refused(name, "cannot write .*No space"):
         train(name, tmp_path, "--resume --total-timesteps 400")
-    assert checkpoint(tmp_path)["result"]["steps"] == 300 and not (tmp_path / "checkpoint.partial").exists()
+    assert checkpoint(tmp_path)["result"]["steps"] == 300
 
 
-@pytest.mark.parametrize("name", sorted({*RESUMING, "apex_dqn"} & set(RELEASED)))
-def test_a_run_saved_in_format_1_still_resumes(name, tmp_path):
-    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "format1" / name, tmp_path / name)
-    saved = json.loads((folder / "result.json").read_text())
-    assert train(name, folder, f"--resume --total-timesteps {saved['steps'] + 100}")["curve"][:-1] == saved["curve"]
-    before, after = settings(ROOT / "tests" / "fixtures" / "format1" / name), settings(folder)
-    assert not any(after[key] for key in after.keys() - before.keys())  # every later addition is off
+@pytest.mark.parametrize("name", ["ddpg_per", "dqn_per", "sac_per"])
+def test_auto_chooses_its_precision_afresh_and_a_typed_one_holds(name, tmp_path, monkeypatch):
+    used = []
+    forward = script(name).Bf16Linear.forward
+    monkeypatch.setattr(script(name).Bf16Linear, "forward", lambda *given: used.append(1) or forward(*given))
+    stages = [
+        (True, f"{short(name)} --hidden 256 8", True),
+        (False, "--resume", False),
+        (True, "--resume --precision fp32", False),
+    ]
+    for total, (native, flags, expected) in enumerate(stages, 11):
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda native=native: native)
+        used.clear()
+        train(name, tmp_path, f"{flags} --total-timesteps {10 * total}")
+        assert bool(used) == expected

@@ -1,23 +1,23 @@
-"""That tools/speed.py runs and does its sums. How fast anything is belongs in benchmarks.md."""
+"""That tools/rigs/speed.py runs and does its sums. How fast anything is belongs in benchmarks.md."""
 
 import json
 
 import pytest
 from helpers import ROOT, python
 
-from tools import report
+from tools.parts import reading, tables
 
 
 def test_ratios_are_taken_within_a_round():
     speed = {"command": "", "commit": "", "cpu": "", "versions": {}}
-    table = report.ratios_table(speed | {"rates": {"x": {"peer": [10, 20, 40], "ours": [30, 40, 40]}}})
+    table = tables.ratios_table(speed | {"rates": {"x": {"peer": [10, 20, 40], "ours": [30, 40, 40]}}})
     assert "| x | ours | 40.0 | 2.00 (1.00 to 3.00) |" in table
 
 
 def test_time_to_walk_counts_a_seed_that_never_walks():
     runs = [{"curve": [[50_000, 300, 4000]]}, {"curve": [[100_000, 600, 4500]]}, {"curve": [[200_000, 9, 3999]]}]
     rates = {"Stable-Baselines3": [365_000 / 6000], "plainrl, its defaults": [100_000 / 300]}
-    rows = report.time_to_walk_table(runs, {"rates": {"td3": rates}}).splitlines()
+    rows = tables.time_to_walk_table(runs, {"rates": {"td3": rates}}).splitlines()
     assert rows[3].endswith("| 100,000 | 10.0 | 10.0 |") and rows[4].endswith("| 100,000 | 5.00 | 20.0 |")
 
 
@@ -27,7 +27,7 @@ def test_the_peers_sac_runs_in_a_sweep_and_is_reported_like_a_script(tmp_path):
     flags += " --total-timesteps 50 --eval-every 20 --eval-episodes 1 --learning-starts 40"
     done = python(ROOT / "tools" / "sweep.py", flags=flags)
     assert done.returncode == 0, done.stderr
-    (run,) = report.read_runs([tmp_path])
+    (run,) = reading.read_runs([tmp_path])
     assert (run["script"], run["seed"], [point[0] for point in run["curve"]]) == ("sb3_sac", 3, [20, 40, 50])
     scores = [point[2] for point in run["curve"]]
     assert scores[0] == scores[1] != scores[2]  # the starts are fixed, and only the last ten steps had updates
@@ -37,7 +37,7 @@ def test_every_side_is_measured_in_every_round(tmp_path):
     pytest.importorskip("cpprb")
     pytest.importorskip("stable_baselines3")
     flags = f"--only ppo replay scaling --rounds 1 --rows 2000 --save {tmp_path}/speed.json"
-    done = python(ROOT / "tools" / "speed.py", flags=flags)
+    done = python(ROOT / "tools" / "rigs" / "speed.py", flags=flags)
     assert done.returncode == 0, done.stderr
     found = json.loads((tmp_path / "speed.json").read_text())
     assert [len(rates) for sides in found["rates"].values() for rates in sides.values()] == [1] * 7

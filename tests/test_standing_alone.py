@@ -12,15 +12,9 @@ from helpers import (
     REPLAYING,
     ROOT,
     SCRIPTS,
-    events,
-    logged,
     python,
-    settings,
     short,
-    train,
 )
-
-from algos import ddpg_per
 
 SOURCES = {name: (ROOT / "algos" / f"{name}.py").read_text() for name in SCRIPTS}
 
@@ -40,9 +34,8 @@ def imported(source):
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_names_what_it_imports(name):
     block = re.match(r"# /// script\n(.*?)# ///\n", SOURCES[name], re.DOTALL)[1]
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extra = project["optional-dependencies"]["atari"] * (name == "dqn_per_atari")
-    assert tomllib.loads(block.replace("# ", ""))["dependencies"] == project["dependencies"] + extra
+    named = {re.match("[a-z]+", each)[0] for each in tomllib.loads(block.replace("# ", ""))["dependencies"]}
+    assert imported(SOURCES[name]) - {"common", "numpy"} <= named and "tensorboard" in named  # gymnasium brings numpy
     ours = ["common"] * (name in [*REPLAYING, "apex_dqn"])
     assert imported(SOURCES[name]) <= {"filelock", "gymnasium", "numpy", "pydantic", "torch", "tqdm", "tyro", *ours}
 
@@ -68,8 +61,8 @@ def test_a_copy_runs_in_an_empty_folder_on_an_env_in_the_working_directory(name,
     options = {"cwd": work, "env": CHILD_ENV | {"PYTHONPATH": ""}}
     trained = python(tmp_path / "mine.py", flags=f"{short(name)} --run-dir run", **options)
     assert trained.returncode == 0, trained.stderr
-    played = python(ROOT / "tools" / "play.py", flags="run --script ../mine.py --env-id toy_envs:Cue-v0", **options)
-    assert float(played.stdout.split()[-1]) == float(trained.stdout.split()[-1])
+    played = play.play(play.Args(work / "run", tmp_path / "mine.py", "toy_envs:Cue-v0"))
+    assert sum(played) / 2 == float(trained.stdout.split()[-1])
 
 
 def test_a_script_runs_under_the_profiler(tmp_path):
@@ -90,56 +83,11 @@ def test_the_scripts_run_from_a_wheel(tmp_path):
     trained = python("-m", "algos.ddpg_per", flags=f"{short('ddpg_per')} --run-dir run", **options)
     played = python("-m", "tools.play", flags="run --env-id toy_envs:Cue-v0", **options)
     assert float(played.stdout.split()[-1]) == float(trained.stdout.split()[-1])
+    assert python("-m", "tools.upgrade", "run", **options).stdout == "run is up to date\n"
+    assert python("-m", "tools.check_env", flags="--env-id CartPole-v1", **options).returncode == 0
 
     for folder in ("common", "tools"):  # the user's own, with no __init__.py
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "mine.py").write_text("")
     both = python("-c", "import common.mine, tools.mine, tools.rigs.cliffwalk; from common import Replay", **options)
     assert both.returncode == 0, both.stderr
-
-
-@pytest.mark.parametrize(("name", "recipe"), [("dqn_per_atari", "Nature DQN"), ("sac_per", "Textbook SAC")])
-def test_the_plain_recipes_run(name, recipe, tmp_path):
-    flags = re.search(rf"\n{recipe}:\n((?:    .+\n)+)", SOURCES[name])[1].replace("\\", "")
-    flags = flags[flags.index("--") :] + """ --env-kwargs '{"max_episode_steps": 30}' --buffer-size 100"""
-    train(name, tmp_path, f"{flags} --learning-starts 90 --total-timesteps 100 --eval-episodes 1")
-    assert logged(tmp_path, "replay/weight") == [1]
-
-
-def test_the_recipes_of_ddpg_keep_their_length_and_the_default_is_longer():
-    for args, steps in (ddpg_per.Args(), 500_000), (ddpg_per.Args(layer_norm=False, normalize_obs=False), 200_000):
-        assert args.total_timesteps == args.anneal_steps == steps
-
-
-@pytest.mark.parametrize(
-    ("flags", "scale"),
-    [
-        ({"total_timesteps": 100_000}, 0.82),
-        ({"total_timesteps": 500_000}, 0.1),
-        ({"total_timesteps": 2_000_000}, 0.1),
-        ({"total_timesteps": 100_000, "anneal_steps": 50_000}, 0.1),
-        ({"total_timesteps": 100_000, "final_lr_scale": 0.3}, 0.3),
-        ({"total_timesteps": 100_000, "layer_norm": False, "normalize_obs": False}, 0.1),
-    ],
-)
-def test_a_short_run_of_ddpg_has_the_step_sizes_of_a_whole_one(flags, scale):
-    assert ddpg_per.Args(**flags).final_lr_scale == pytest.approx(scale)
-
-
-@pytest.mark.parametrize("recipe", ["Textbook DDPG", "TD3", "Classic DDPG+PER"])
-def test_the_recipes_of_ddpg_run(recipe, tmp_path, capsys):
-    flags = re.search(rf"\n{re.escape(recipe)}:\n((?:    .+\n)+)", SOURCES["ddpg_per"])[1].replace("\\", "")
-    flags = flags[flags.index("--") :]
-    train("ddpg_per", tmp_path, f"{flags} --learning-starts 190 --total-timesteps 210 --eval-episodes 1")
-    used = settings(tmp_path)
-    later = "normalize_rewards relative_errors actor_norm small_heads average_actor half_life"
-    assert not any(used[name] for name in later.split()) and used["gamma"] == 0.99
-    sizes = {"Textbook DDPG": ([400, 300], 64), "TD3": ([256, 256], 256), "Classic DDPG+PER": ([400, 300], 32)}
-    assert (used["hidden"], used["batch_size"]) == sizes[recipe] and used["min_priority"] == used["train_every"] == 1
-    assert "unless they are named" in capsys.readouterr().err
-    assert ddpg_per.Args(layer_norm=False, normalize_obs=False, normalize_rewards=True).normalize_rewards
-    tags = events(tmp_path).Tags()
-    assert {"loss/actor", "loss/critic", "value/predicted", "replay/sampled_age", "replay/weight"} <= set(
-        tags["scalars"]
-    )
-    assert set(tags["histograms"]) == {"replay/priorities", "replay/counts"}

@@ -7,7 +7,8 @@ import subprocess
 import pytest
 from helpers import ROOT
 
-from tools import report, sweep
+from tools import sweep
+from tools.parts import reading
 
 # Notes each call, fails on seed 13, and otherwise leaves what a finished run does.
 STAND_IN = """
@@ -97,7 +98,14 @@ def test_bad_input_starts_nothing(run, flags, tmp_path):
 def test_a_real_sweep_records_where_it_came_from(tmp_path):
     flags = f"--out {tmp_path} --scripts cem --env-ids CartPole-v1 --seeds 5 -- --total-timesteps 50"
     assert sweep.main(flags.split()) == 0
-    (found,) = report.read_runs([tmp_path])
+    (found,) = reading.read_runs([tmp_path])
     assert found["command"] == "python algos/cem.py --env-id CartPole-v1 --total-timesteps 50 --seed 5"
     assert found["seed"] == 5 and found["cpu"] and str(ROOT) not in json.dumps(found)
     assert found["commit"] != "unknown" or not (ROOT / ".git").exists()
+
+
+def test_a_tilde_that_the_shell_left_alone_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "mine.py").touch()
+    _, (job,) = sweep.parse(["--out=~/study", "--scripts=~/mine.py", "--env-ids", "CartPole-v1"])
+    assert (job.folder.parent, job.script) == (tmp_path / "study", tmp_path / "mine.py")

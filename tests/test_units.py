@@ -1,21 +1,32 @@
-"""The defaults learn alike in any units, and the DQN scripts go for the highest mean."""
+"""The defaults learn alike in any units, no glitch misleads them, and they go for the highest mean."""
+
+import itertools
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import SCRIPTS, SINGLE, checkpoint, faulty, script, short, train
-
-from algos import ddpg_per, dqn_per
+import toy_envs
+from helpers import (
+    SCRIPTS,
+    SINGLE,
+    SQUASHING,
+    checkpoint,
+    faulty,
+    script,
+    short,
+    train,
+    train_on,
+)
 
 
 @pytest.mark.parametrize("name", sorted(set(SINGLE) - {"tabular_q"}))
 def test_the_size_of_the_rewards_changes_no_weight(name, tmp_path):
-    """Powers of two scale without rounding. PPO's and REINFORCE's small epsilons leave a trace."""
+    """Powers of two scale without rounding. REINFORCE's small epsilon leaves a trace."""
     for pay in (2**-13, 2**13):
         train(name, tmp_path / str(pay), f"{short(name)} {faulty(name, 'Units-v0', pay=pay)}")
     small, large = (checkpoint(tmp_path / str(pay))["model"] for pay in (2**-13, 2**13))
-    torch.testing.assert_close(small, large, rtol=0, atol=5e-3 if "ppo" in name else 1e-5)
+    torch.testing.assert_close(small, large, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["a2c", "apex_dqn", "bootstrapped_dqn", "cem", "dqn_per", "ppo", "reinforce"])
@@ -44,42 +55,58 @@ def test_weight_decay_keeps_its_strength_beside_a_scaled_loss(tmp_path):
     assert decay == pytest.approx(0.01 * saved["scales"]["of_errors"][1].item() ** 2, rel=0.1)
 
 
-def test_the_input_layer_matches_numpy_and_spares_one_hots():
-    space = gym.spaces.Tuple([gym.spaces.Box(0, 9999, (2,)), gym.spaces.Discrete(2)])
-    layer, rows = dqn_per.InputNorm(space, True), np.random.default_rng(0).normal(1000, 2, (100, 4))
-    rows[:, 2:] = rows[:, 2:] > 1000
-    for piece in np.split(rows, [1, 2, 40]):
-        layer.observe(piece)
-    expected = np.hstack([((rows - rows.mean(0)) / rows.std(0))[:, :2], rows[:, 2:]])
-    np.testing.assert_allclose(layer(torch.from_numpy(rows)), expected, atol=1e-3)
+@pytest.mark.parametrize(
+    ("name", "base"), [("ppo", 10), ("ppo", -1000), ("ppo_lstm", 10), ("a2c", 10), ("reinforce", 10), ("dqn_per", 10)]
+)
+def test_a_small_difference_between_large_rewards_is_learned(name, base, tmp_path):
+    flags = f"--total-timesteps 6e4 --eval-every 1024 --eval-episodes 30 --stop-at-return {base + 1}"
+    assert train_on(name, tmp_path, lambda: toy_envs.Quiz(1, base), flags)["eval_return"] == base + 1
 
 
-def test_a_gentle_input_layer_moves_only_what_is_out_of_range():
-    layer = dqn_per.InputNorm(gym.spaces.Box(0, 9999, (3,)), True, gentle=True)
-    rows = np.array([[-1.5, 5000, -1e-4], [2.5, 9000, 1e-4]])
-    layer.observe(rows)
-    np.testing.assert_allclose(layer(torch.from_numpy(rows)), [[-1.5, 1 - 3, -0.1], [2.5, 1 + 3, 0.1]], atol=1e-5)
+class Glitch(gym.Wrapper):
+    """Once in a training run, at its step `at`, the env pays `reward`, or shows `reading` in every number."""
+
+    def __init__(self, env, clock, at, reward=None, reading=None):
+        super().__init__(env)
+        self.clock, self.at, self.reward, self.reading = clock, at, reward, reading
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        if next(self.clock) == self.at:
+            return obs if self.reading is None else np.full_like(obs, self.reading), self.reward or reward, *rest
+        return obs, reward, *rest
 
 
-def test_the_reward_scale_leaves_out_zeros():
-    scales = dqn_per.RewardScale(True)
-    for reward in (0, 1, 0, -7, 0):
-        scales.observe(reward)
-    assert scales.reward == 5
+SMALLER = "--hidden 32 32 --batch-size 64 --learning-starts 1000"
 
 
-@pytest.mark.parametrize(("rewards", "expected"), [([4, 2, -4], np.std([4, 4, -4])), ([10, 5, 10], 10 / 5)])
-def test_the_return_scale(rewards, expected):
-    scales = ddpg_per.Scales(ddpg_per.Args(gamma=0.5))
-    for reward, done in zip(rewards, [False, True, False], strict=True):
-        scales.observe(reward, done)
-    assert scales.reward == pytest.approx(expected)
+@pytest.mark.parametrize(
+    ("name", "flags", "glitch"),
+    [
+        ("ddpg_per", SMALLER, {"at": 500, "reward": -1e4}),
+        ("ddpg_per", SMALLER, {"at": 3, "reward": 1e7}),
+        ("ddpg_per", SMALLER, {"at": 500, "reading": 1e6}),
+        ("sac_per", SMALLER, {"at": 500, "reward": -1e4}),
+        ("ensemble_ddpg", "--hidden 32 --num-heads 2", {"at": 500, "reward": -1e4}),
+        ("ppo", "--rollout-steps 512", {"at": 500, "reward": -1e4}),
+        ("ppo", "--rollout-steps 512", {"at": 500, "reading": -1e6}),
+        ("ppo_lstm", "--rollout-steps 512", {"at": 500, "reward": 1e6}),
+        ("a2c", "", {"at": 500, "reward": -1e4}),
+        ("dqn_per", "--hidden 32", {"at": 500, "reward": -1e4}),
+        ("dqn_per", "--hidden 32", {"at": 0, "reward": 1e6}),
+    ],
+)
+def test_one_glitch_costs_at_most_three_times_the_steps(name, flags, glitch, tmp_path):
+    task, goal = (toy_envs.Track, -2) if name in SQUASHING else (toy_envs.Quiz, 20)
+    flags += f" --gamma 0.9 --eval-every 1024 --eval-episodes 5 --stop-at-return {goal} --anneal-steps 1e5"
+    steps = train_on(name, tmp_path / "clean", task, f"{flags} --total-timesteps 3e4")["steps"]
+    clock = itertools.count()
+    flags += f" --total-timesteps {3 * steps}"
+    assert train_on(name, tmp_path / "spoiled", lambda: Glitch(task(), clock, **glitch), flags)["eval_return"] >= goal
 
 
-@pytest.mark.parametrize(("floor", "unit"), [(None, 3), (7, 1 / 2)])
-def test_a_typed_floor_stays_in_the_envs_units(floor, unit):
-    scales = ddpg_per.Scales(ddpg_per.Args(min_priority=floor))
-    scales.observe(10, True)
-    for errors in ([1.0, 3], [4.0]):
-        scales.observe_errors(torch.tensor(errors))
-    assert scales.error == unit
+def test_a_jackpot_that_recurs_counts_in_ppo_too(tmp_path):
+    train(
+        "ppo", tmp_path, f"{faulty('ppo', 'Gamble-v0', prize=1000, odds=200)} --total-timesteps 2e4 --eval-episodes 0"
+    )
+    assert script("ppo").load_policy(tmp_path)(np.zeros(1)) == 1

@@ -1,40 +1,30 @@
 """Envs and flags as users really write them: the same result as clean ones, or a message that names the cause."""
 
-import json
-
 import gymnasium as gym
 import numpy as np
 import pytest
 import toy_envs
 from helpers import (
     SCRIPTS,
+    SINGLE,
+    SMALL,
     SQUASHING,
     assert_same_model,
     checkpoint,
-    events,
     faulty,
     logged,
+    refused,
     replay_rows,
+    script,
     settings,
     short,
     toy,
+    toy_kwargs,
     train,
+    train_on,
 )
 
-from algos import apex_dqn, cem, dqn_per, dqn_per_atari
-
-SOME = ["apex_dqn", "cem", "dqn_per", "ppo"]  # one for each way of stepping envs
-
-
-@pytest.mark.parametrize("name", SOME)
-def test_an_env_that_allows_one_instance(name, tmp_path, capsys):
-    flags = f"{short(name)} {faulty(name, lock=str(tmp_path / 'licence'))}" + " --num-envs 1" * (name != "cem")
-    with pytest.raises(SystemExit, match="--eval-episodes 0"):
-        train(name, tmp_path / "run", flags)
-    assert not (tmp_path / "run").exists()
-    result = train(name, tmp_path / "run", f"{flags} --eval-episodes 0")
-    assert result["eval_returns"] == logged(tmp_path / "run", "train/return")[-10:]
-    assert result["scored_on"] == "training episodes" and "recent training return" in capsys.readouterr().out
+from algos import apex_dqn, dqn_per
 
 
 def test_instances_that_share_a_simulator_are_safe_without_evaluations(tmp_path):
@@ -51,42 +41,17 @@ def test_several_choices_at_once(name, actions, tmp_path):
     assert train(name, tmp_path, f"{short(name)} {toy(name, actions=actions)}")["steps"] == 300  # the env checks
 
 
-@pytest.mark.parametrize("name", SOME[1:])
+@pytest.mark.parametrize("name", SINGLE)
 def test_tensors_and_arrays_of_one_are_as_good_as_numbers(name, tmp_path):
     for habit in (None, "tensors"):
         train(name, tmp_path / str(habit), f"{short(name)} {faulty(name, habit=habit)}")
     assert_same_model(tmp_path / "None", tmp_path / "tensors")
 
 
-FAULTS = {
-    "two rewards": r"reward must be one number, not \[",
-    "no info": "no info.*GymV21CompatibilityV0",
-    "four values": "got 4.*GymV21CompatibilityV0",
-    "three numbers": r"shape \(3,\).*\(2,\)",
-    "minus one": r"-1.*Discrete\(5\)",
-    "floats": "float64.*uint8",
-    "wordless": r"NotImplementedError: \n  at .*faulty_envs.py",
-}
-
-
-@pytest.mark.parametrize(
-    ("name", "habit"), [(name, habit) for name in SOME[1:] for habit in FAULTS] + [("apex_dqn", "no info")]
-)
-def test_what_is_ambiguous_is_named_and_leaves_no_folder(name, habit, tmp_path):
-    with pytest.raises(SystemExit, match=FAULTS[habit]):
-        train(name, tmp_path / "run", f"{short(name)} {faulty(name, habit=habit)}")
-    assert not (tmp_path / "run").exists()
-
-
-def test_a_stack_of_colour_images_is_named(tmp_path):
-    with pytest.raises(SystemExit, match="drop the stack"):
-        train("dqn_per_atari", tmp_path, faulty("dqn_per", habit="stacked"))
-
-
 @pytest.mark.parametrize(
     ("name", "flags", "said"),
     [
-        ("dqn_per", toy("dqn_per", observations="image"), "dqn_per_atari.py"),
+        ("dqn_per", toy("dqn_per", observations="image"), "flattened"),
         ("dqn_per", "--learning-starts 1000", "no update was made"),
         ("ppo", "--rollout-steps 1000", "no update was made"),
         (
@@ -95,36 +60,12 @@ def test_a_stack_of_colour_images_is_named(tmp_path):
             "max_episode_steps",
         ),
         ("dqn_per_atari", "--clip-rewards", "--no-clip-rewards"),
-        ("a2c", faulty("a2c", "Masked-v0", strict=False), "ignored"),
     ],
 )
 def test_what_changes_the_task_gets_one_line(name, flags, said, tmp_path, capsys):
     train(name, tmp_path, f"{short(name)} {flags}")
     (line,) = capsys.readouterr().err.splitlines()
     assert said in line
-
-
-@pytest.mark.parametrize(("limit", "trained", "evaluated"), [(-1, [], 10_000), (10_500, [10_500], 10_500)])
-@pytest.mark.parametrize("env_fn", [None, toy_envs.Count])
-def test_a_limit_of_ones_own_or_none(limit, trained, evaluated, env_fn, tmp_path):
-    args = cem.Args("toy_envs:Endless-v0", {"max_episode_steps": limit}, 1, 11_000, tmp_path, 11_000, 1)
-    assert cem.train(args, env_fn)["eval_returns"] == [evaluated]
-    assert (logged(tmp_path, "train/return") if "train/return" in events(tmp_path).Tags()["scalars"] else []) == trained
-
-
-def test_flags_as_people_type_them(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    train("dqn_per", "~/x", f"{short('dqn_per')} --batch-size 1e2 --hidden 1e1 8 --half-life 1e2")
-    assert (settings(tmp_path / "x")["batch_size"], settings(tmp_path / "x")["hidden"]) == (100, [10, 8])
-    assert checkpoint(tmp_path / "x")["replay"]["settings"]["half_life"] == 100
-    with pytest.raises(ValueError, match="--hidden 1000000 1000000"):
-        dqn_per.Args(hidden=(10**6, 10**6))
-
-
-@pytest.mark.parametrize("name", ["a2c", "apex_dqn", "ppo"])
-def test_episodes_that_end_together_each_get_a_step_in_the_log(name, tmp_path):
-    train(name, tmp_path, f"{short(name)} {toy(name, 'Count-v0')} --num-envs 10")
-    assert len({event.step for event in events(tmp_path).Scalars("train/return")}) == 100
 
 
 def test_subprocess_envs_follow_the_seed(tmp_path):
@@ -141,24 +82,92 @@ def test_a_subprocess_env_can_start_a_simulator(tmp_path):
     )
 
 
-@pytest.mark.parametrize("env_id", ["ale_py:Pong-v4", "ALE/Backgammon-v5"])
-def test_every_spelling_of_an_atari_id_is_preprocessed(env_id):
-    args = dqn_per_atari.Args(env_id=env_id)
-    assert args.clip_rewards and dqn_per_atari.make_env(args).reset(seed=0)[0].shape == (4, 84, 84)
-
-
-def test_a_run_from_before_that_keeps_its_raw_frames(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"script": "dqn_per_atari", "args": {"env_id": "ale_py:Pong-v4"}}))
-    assert dqn_per_atari.make_env(dqn_per_atari.load_args(tmp_path)).observation_space.shape == (210, 160, 3)
-
-
-def test_a_script_without_games_names_the_one_with_them(tmp_path):
-    with pytest.raises(SystemExit, match=r"dqn_per_atari\.py"):
-        train("ppo", tmp_path, "--env-id ALE/NoSuchGame-v5")
-
-
 def test_apex_refuses_windows(monkeypatch):
     args = apex_dqn.Args()
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="Windows"):
+    with monkeypatch.context() as patch, refused("apex_dqn", "Windows"):
         patch.setattr("sys.platform", "win32")
         apex_dqn.train(args)
+
+
+@pytest.mark.parametrize("name", SINGLE)
+def test_an_env_that_allows_one_instance(name, tmp_path):
+    flags = f"{short(name)} {faulty(name, lock=str(tmp_path / 'licence'))}"
+    flags += " --num-envs 1" * hasattr(script(name).Args, "num_envs")
+    with refused(name, "licence"):
+        train(name, tmp_path / "two", flags)
+    assert (tmp_path / "two" / "checkpoint.pt").exists()
+    result = train(name, tmp_path / "one", f"{flags} --eval-episodes 0")
+    assert result["eval_returns"] == logged(tmp_path / "one", "train/return")[-10:]
+    assert result["scored_on"] == "training episodes"
+
+
+@pytest.mark.parametrize("name", [name for name in SINGLE if name != "dqn_per_atari"])
+@pytest.mark.parametrize(("habit", "named"), [("three numbers", r"0\..*Box"), ("minus one", r"-1.*Discrete\(5\)")])
+def test_an_observation_outside_its_space_is_named(name, habit, named, tmp_path):
+    with refused(name, named):
+        train(name, tmp_path, f"{short(name)} {faulty(name, habit=habit)}")
+
+
+@pytest.mark.parametrize("name", ["bootstrapped_dqn", "dqn_per_atari", "ensemble_ddpg", "sac_per"])
+def test_floats_declared_as_bytes_are_refused(name, tmp_path):
+    with refused(name, "float64.*uint8"):
+        train(name, tmp_path, f"{short(name)} {faulty(name, habit='floats', pixels=False)}")
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("wrapper", [gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward])
+def test_a_wrapper_that_keeps_statistics_is_refused(name, wrapper, tmp_path):
+    def make():
+        return toy_envs.fitted(wrapper(toy_envs.Cue(toy_kwargs(name)["actions"])), **toy_kwargs(name))
+
+    with refused(name, f"remove .*{wrapper.__name__}"):
+        train_on(name, tmp_path / "run", make, SMALL[name].replace("--bins 2", "--bins 3"))
+    assert not (tmp_path / "run").exists()
+
+
+def test_such_a_wrapper_may_be_frozen_and_a_run_that_had_one_goes_on(tmp_path):
+    def make(drifting):
+        env = gym.wrappers.NormalizeObservation(toy_envs.Cue())
+        env.update_running_mean = drifting
+        return env
+
+    train_on("ppo", tmp_path, lambda: make(False), "--total-timesteps 16")
+    assert train_on("ppo", tmp_path, lambda: make(True), "--resume --total-timesteps 32")["steps"] == 32
+
+
+def length_of_an_episode(env):
+    env.reset(seed=0)
+    action = env.action_space.sample()
+    return next((steps for steps in range(1, 12_001) if env.step(action)[3]), None)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_time_limits(name):
+    def make(limit, env_id="Count-v0", env_fn=None):
+        kwargs = toy_kwargs(name) | ({"max_episode_steps": limit} if limit else {})
+        return script(name).make_env(script(name).Args(env_id=f"toy_envs:{env_id}", env_kwargs=kwargs), env_fn)
+
+    def own(**kwargs):
+        return gym.wrappers.RecordEpisodeStatistics(gym.make("toy_envs:Count-v0", **kwargs))
+
+    assert [length_of_an_episode(make(limit, "Endless-v0")) for limit in (None, 10_500, -1)] == [10_000, 10_500, None]
+    for env_fn in (None, own):
+        assert [length_of_an_episode(make(limit, env_fn=env_fn)) for limit in (None, 2, 7.0, -1)] == [3, 2, 7, None]
+
+
+@pytest.mark.parametrize("name", ["cem", "tabular_q"])
+def test_with_no_limit_evaluation_has_none_either(name, tmp_path):
+    class Patient(toy_envs.Count):
+        def step(self, action):
+            obs, *_ = super().step(action)
+            return obs, float(self.steps == 12_000), self.steps == 12_000, False, {}
+
+    flags = """--env-kwargs '{"max_episode_steps": -1}' --total-timesteps 10 --eval-episodes 1"""
+    assert train_on(name, tmp_path, Patient, flags)["eval_returns"] == [1]
+
+
+def test_flags_as_people_type_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    train("dqn_per", "~/x", f"{short('dqn_per')} --batch-size 1e2 --hidden 1e1 8 --half-life 1_00")
+    assert (settings(tmp_path / "x")["batch_size"], settings(tmp_path / "x")["hidden"]) == (100, [10, 8])
+    assert checkpoint(tmp_path / "x")["replay"]["settings"]["half_life"] == 100

@@ -203,6 +203,54 @@ class Chain(gym.Env):
         return self.state, reward, arrived, not arrived and self.steps == self.length + 9, {}
 
 
+class Track(gym.Env):
+    """Shows x from -1 to 1 and pays -|a - target x| for 20 steps: the best is 0, and doing nothing about -10."""
+
+    observation_space = Box(-1, 1, (1,))
+
+    def __init__(self, pay=1.0, target=1, low=-1, high=1):
+        self.action_space = Box(low, high, (1,))
+        self.pay = pay
+        self.target = target
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        self.x = self.np_random.uniform(-1, 1, 1)
+        return self.x, {}
+
+    def step(self, action):
+        reward = -self.pay * abs(action[0] - self.target * self.x[0])
+        self.steps += 1
+        self.x = self.np_random.uniform(-1, 1, 1)
+        return self.x, reward, self.steps == 20, False, {}
+
+
+class Quiz(gym.Env):
+    """Shows one of four cues, `length` times. It pays `base`, and 1 more for answering with the cue."""
+
+    observation_space = Box(0, 1, (4,))
+    action_space = Discrete(4)
+
+    def __init__(self, length=20, base=0.0):
+        self.length = length
+        self.base = base
+
+    def observe(self):
+        self.cue = self.np_random.integers(4)
+        return np.eye(4, dtype=np.float32)[self.cue]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        reward = self.base + (action == self.cue)
+        self.steps += 1
+        return self.observe(), reward, self.steps == self.length, False, {}
+
+
 def sketch():
     """CartPole as a stack of three 4 x 4 frames of bytes."""
 
@@ -213,17 +261,15 @@ def sketch():
     return gym.wrappers.FrameStackObservation(env, 3)
 
 
+def fitted(env, pixels=False, goal=False, actions=None):
+    """With `pixels`, its vector of n numbers as a 1 x 1 image with n channels. With `goal`, in the goal interface."""
+    env = AsGoal(env) if goal else env
+    return gym.wrappers.ReshapeObservation(env, (1, 1, *env.observation_space.shape)) if pixels else env
+
+
 def with_pixels(kind):
-    """Gives an env the argument `pixels`, which turns its vector of n numbers into a 1 x 1 image with n channels.
-
-    And `goal`, which puts it in the goal interface.
-    """
-
-    def make(pixels=False, goal=False, **kwargs):
-        env = AsGoal(kind(**kwargs)) if goal else kind(**kwargs)
-        return gym.wrappers.ReshapeObservation(env, (1, 1, *env.observation_space.shape)) if pixels else env
-
-    return make
+    """Gives an env the arguments of `fitted`."""
+    return lambda pixels=False, goal=False, **kwargs: fitted(kind(**kwargs), pixels, goal)
 
 
 def hidden(env_id, shown):
