@@ -16,6 +16,8 @@ from helpers import (
     short,
 )
 
+from tools import play
+
 SOURCES = {name: (ROOT / "algos" / f"{name}.py").read_text() for name in SCRIPTS}
 
 
