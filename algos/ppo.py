@@ -505,9 +505,6 @@ def serve(pipe: Any, other_end: Any, settings: dict[str, Any], get_env_fn: Calla
             pipe.send((obs, *rest, numbers | {"action_mask": find_mask(args, env, obs, info)}))
 
 
-####
-# ---- Evaluation
-
 
 class Policy:
     """The modules that acting needs. Called, it gives the env's action for its observation and mask, without noise."""

@@ -23,8 +23,9 @@ NAME, SCRIPT = "apex_dqn", ROOT / "algos" / "apex_dqn.py"
 
 
 def test_the_ladder_of_epsilons():
-    assert [apex.actor_epsilon(i, apex.Args(num_actors=8)) for i in range(8)] == pytest.approx(0.4 ** np.arange(1, 9))
-    assert apex.actor_epsilon(0, apex.Args(num_actors=1)) == 0.4
+    args = apex.Args(num_actors=8, epsilon_base=0.4)
+    assert [apex.actor_epsilon(i, args) for i in range(8)] == pytest.approx(0.4 ** np.arange(1, 9))
+    assert apex.actor_epsilon(0, apex.Args(num_actors=1, epsilon_base=0.4)) == 0.4
 
 
 @pytest.mark.parametrize(("target_every", "expected"), [(1, [2, 4, 6, 8]), (4, [0, 1, 1, 2])])

@@ -50,7 +50,9 @@ def test_the_reducible_loss_example_applies_and_learns(tmp_path):
     done = python("my_dqn.py", flags="--env-id toy_envs:Cue-v0 --total-timesteps 2000 --run-dir run", cwd=tmp_path)
     assert float(done.stdout.split()[-1]) == 10, done.stderr
     masses = checkpoint(tmp_path / "run")["replay"]["priorities"]
-    assert checkpoint(tmp_path / "run")["tally"]["reducible"] == logged(tmp_path / "run", "replay/reducible_rows")[-1] > 0
+    assert (
+        checkpoint(tmp_path / "run")["tally"]["reducible"] == logged(tmp_path / "run", "replay/reducible_rows")[-1] > 0
+    )
     assert masses.min() == pytest.approx(0.01**0.6) and masses.max() > masses.min()
 
 
