@@ -546,6 +546,7 @@ def make_env(args: Args, env_fn: Callable | None = None) -> Any:
             env.set_wrapper_attr("_max_episode_steps", math.inf, force=False)
         if limit != -1 and (limit or "TimeLimit" not in str(env)):
             env = gym.wrappers.TimeLimit(env, int(limit or 10_000))
+            notice(f"episodes are cut at {limit or 10_000} steps; max_episode_steps in --env-kwargs sets that")
         flatdim(env.observation_space)  # which fails if an observation has no fixed size
     return gym.wrappers.TransformReward(env, lambda x: finite(float(x.item() if hasattr(x, "item") else x), "a reward"))
 

@@ -548,6 +548,7 @@ def make_env(args: Args, env_fn: Callable | None = None) -> Any:
             env.set_wrapper_attr("_max_episode_steps", math.inf, force=False)
         if limit != -1 and (limit or "TimeLimit" not in str(env)):
             env = gym.wrappers.TimeLimit(env, int(limit or 10_000))
+            notice(f"episodes are cut at {limit or 10_000} steps; max_episode_steps in --env-kwargs sets that")
         flatdim(env.observation_space)  # which fails if an observation has no fixed size
     if not isinstance(space := env.action_space, Box) or not np.all(space.high / 2 - space.low / 2 < 1e8):
         raise Refusal(f"{SCRIPT} needs a bounded Box of actions, not {space}")

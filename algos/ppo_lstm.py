@@ -392,6 +392,7 @@ def make_env(args: Args, env_fn: Callable | None = None) -> Any:
             env.set_wrapper_attr("_max_episode_steps", math.inf, force=False)
         if limit != -1 and (limit or "TimeLimit" not in str(env)):
             env = gym.wrappers.TimeLimit(env, int(limit or 10_000))
+            notice(f"episodes are cut at {limit or 10_000} steps; max_episode_steps in --env-kwargs sets that")
         flatdim(env.observation_space)  # which fails if an observation has no fixed size
     if len(env.observation_space.shape or ()) > 2:
         notice("the image is flattened; tools/check_env.py names the scripts that would convolve it")
@@ -447,16 +448,16 @@ def find_mask(args: Args, env: Any, obs: Any, info: dict[str, Any]) -> Any:
 
 
 def legal_actions(space: Any, mask: Any, ended: bool = False) -> np.ndarray:
-    """True for each combination that the mask allows. Where the episode has `ended`, it may allow none."""
-    if mask is None or isinstance(space, Box):
+    """True for each combination that the mask allows. It is of no account where the episode has `ended`."""
+    if mask is None or ended or isinstance(space, Box):
         return np.ones(1, bool)  # which broadcasts over all actions
     notice("actions that the env's mask rules out are never taken; --no-action-masks ignores it")
     sizes = choices(space)
     flags = np.hstack(mask) if isinstance(mask, tuple) else np.asarray(mask)
     legal = reduce(np.outer, np.split(flags != 0, np.cumsum(sizes)[:-1])).ravel() if sizes[1:] else flags != 0
-    if flags.shape != (sum(sizes),) or flags.min() < 0 or not (legal.any() or ended):
+    if flags.shape != (sum(sizes),) or flags.min() < 0 or not legal.any():
         raise Refusal(f"the mask {mask} needs a 0 or a 1 for each choice in {space}, and must leave a legal action")
-    return legal if legal.any() else ~legal
+    return legal
 
 
 class Policy:

@@ -173,7 +173,6 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
     with torch.random.fork_rng(devices=[]), make_env(args, env_fn) as env, ExitStack() as closing:  # which saves
         torch.manual_seed(args.seed)
         rng = np.random.default_rng(args.seed)
-        env = closing.enter_context(make_env(args, env_fn))
         policy = Policy(args, env)
         actor = policy.actor
         adam = torch.optim.Adam(actor.parameters(), weight_decay=args.weight_decay, fused=True)
@@ -258,6 +257,7 @@ def make_env(args: Args, env_fn: Callable | None = None) -> Any:
             env.set_wrapper_attr("_max_episode_steps", math.inf, force=False)
         if limit != -1 and (limit or "TimeLimit" not in str(env)):
             env = gym.wrappers.TimeLimit(env, int(limit or 10_000))
+            notice(f"episodes are cut at {limit or 10_000} steps; max_episode_steps in --env-kwargs sets that")
         flatdim(env.observation_space)  # which fails if an observation has no fixed size
     if len(env.observation_space.shape or ()) > 2:
         notice("the image is flattened; tools/check_env.py names the scripts that would convolve it")

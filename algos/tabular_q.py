@@ -162,6 +162,7 @@ def make_env(args: Args, env_fn: Callable | None = None) -> Any:
             env.set_wrapper_attr("_max_episode_steps", math.inf, force=False)
         if limit != -1 and (limit or "TimeLimit" not in str(env)):
             env = gym.wrappers.TimeLimit(env, int(limit or 10_000))
+            notice(f"episodes are cut at {limit or 10_000} steps; max_episode_steps in --env-kwargs sets that")
     return gym.wrappers.TransformReward(env, lambda x: x.item() if hasattr(x, "item") else x)
 
 

@@ -123,7 +123,7 @@ def test_a_mask_from_elsewhere_is_obeyed_too(name, place, inputs, tmp_path):
     train_on(name, tmp_path, test_masks.sparse, flags)
     graph = exported(tmp_path, env_fn="test_masks:sparse")
     only_7 = np.eye(12, dtype=np.float32)[[7]]
-    fed = {"obs": np.c_[only_7, np.eye(6, dtype=np.float32)[:1]]}
+    fed = {"obs": np.c_[np.eye(6, dtype=np.float32)[:1], only_7]}
     if name == "ppo_lstm":
         fed = {"obs": np.eye(6, dtype=np.float32)[:1], "state": np.zeros((1, 16), np.float32), "mask": only_7 > 0}
     assert len(graph.get_inputs()) == inputs and graph.run(["action"], fed)[0].tolist() == [7]

@@ -247,7 +247,7 @@ class Ending(her.ReachPoint):
 @pytest.mark.parametrize("tells", [None, "truly", "unwritten"])
 @pytest.mark.parametrize("miss", [0.0, -0.1])
 def test_a_goal_that_ends_the_episode_ends_a_relabelled_one(tells, miss, drawn):
-    rows = drawn(lambda: point(Ending, tells=tells, miss=miss), "--learning-starts 900 --total-timesteps 1000")
+    rows = drawn(lambda: point(Ending, tells=tells, miss=miss), "--learning-starts 2900 --total-timesteps 3000")
     assert ((rows["discount"] == 0) == (rows["reward"] == 1)).all()
 
 

@@ -143,9 +143,9 @@ def test_updates_keep_their_period(name, flags, tmp_path):
     assert checkpoint(tmp_path)["replay"]["counts"].sum() == (200 // 4) * 3 * 16
 
 
-@pytest.mark.parametrize(("name", "optimizer"), [("ddpg_per", "actor_adam"), ("ppo", "adam")])
+@pytest.mark.parametrize(("name", "optimizer"), [("ddpg_per", "critic_adam"), ("ppo", "adam")])
 def test_the_step_size_falls(name, optimizer, tmp_path):
-    train(name, tmp_path, f"{short(name)} --actor-lr 0.01 --final-lr-scale 0.2 --anneal-steps 600")
+    train(name, tmp_path, f"{short(name)} --actor-lr 0.01 --critic-lr 0.01 --final-lr-scale 0.2 --anneal-steps 600")
     assert checkpoint(tmp_path)[optimizer]["param_groups"][0]["lr"] == pytest.approx(0.006)
 
 
@@ -211,7 +211,8 @@ def test_each_head_gets_its_share_of_rows_and_the_model_learns(tmp_path):
     flags = f"{toy('bootstrapped_dqn', 'Count-v0')} --total-timesteps 2000 --mask-prob 0.25 --model-coef 1"
     train("bootstrapped_dqn", tmp_path, f"{short('bootstrapped_dqn')} {flags}")
     assert checkpoint(tmp_path)["replay"]["data/mask"].float().mean(0).tolist() == pytest.approx([0.25] * 3, abs=0.05)
-    assert (misses := logged(tmp_path, "loss/model"))[-1] < misses[0] / 5
+    train("bootstrapped_dqn", tmp_path / "untrained", f"{short('bootstrapped_dqn')} {flags} --total-timesteps 104")
+    assert logged(tmp_path, "loss/model")[-1] < logged(tmp_path / "untrained", "loss/model")[0] / 10
     assert min(logged(tmp_path, "heads/spread")) > 0
 
 

@@ -119,7 +119,7 @@ def test_a_run_can_be_extended(name, tmp_path):
     [
         ("ppo", "adam", "--actor-lr"),
         ("ppo_lstm", "adam", "--lr"),
-        ("ddpg_per", "actor_adam", "--actor-lr"),
+        ("ddpg_per", "critic_adam", "--critic-lr"),
         ("ddpg_her", "actor_adam", "--actor-lr"),
     ],
 )

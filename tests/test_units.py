@@ -98,7 +98,8 @@ SMALLER = "--hidden 32 32 --batch-size 64 --learning-starts 1000"
 )
 def test_one_glitch_costs_at_most_three_times_the_steps(name, flags, glitch, tmp_path):
     task, goal = (toy_envs.Track, -2) if name in SQUASHING else (toy_envs.Quiz, 20)
-    flags += f" --gamma 0.9 --eval-every 1024 --eval-episodes 5 --stop-at-return {goal} --anneal-steps 1e5"
+    flags += f" --gamma 0.9 --eval-every 1024 --eval-episodes 5 --stop-at-return {goal}"
+    flags += " --anneal-steps 1e5" * (name != "a2c")
     steps = train_on(name, tmp_path / "clean", task, f"{flags} --total-timesteps 3e4")["steps"]
     clock = itertools.count()
     flags += f" --total-timesteps {3 * steps}"
