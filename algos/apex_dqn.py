@@ -583,7 +583,9 @@ def make_env(args: Args, env_fn: Callable | None = None) -> Any:
             env.set_wrapper_attr("_max_episode_steps", math.inf, force=False)
         if limit != -1 and (limit or "TimeLimit" not in str(env)):
             env = gym.wrappers.TimeLimit(env, int(limit or 10_000))
-            notice(f"episodes are cut at {limit or 10_000} steps; max_episode_steps in --env-kwargs sets that")
+        if isinstance(seen := env.observation_space, Dict) and (text := [x for x in seen if seen[x].dtype == "U"]):
+            env = gym.wrappers.FilterObservation(env, [x for x in seen if x not in text])
+            notice(f"the text in the observation is left out: {text}")
         flatdim(env.observation_space)  # which fails if an observation has no fixed size
     return gym.wrappers.TransformReward(env, lambda x: finite(float(x.item() if hasattr(x, "item") else x), "a reward"))
 
@@ -1010,10 +1012,12 @@ class Run:
     def count_steps(self, news: dict[str, Any]) -> None:
         self.bar.update(len(news["rewards"]))
         if self.masked or news["masked"]:
-            notice("the env's action mask is ignored; tabular_q.py, dqn_per.py, ppo.py and ppo_lstm.py obey it")
+            notice("the env's action mask is ignored; tabular_q.py, dqn_per.py and the PPO scripts obey it")
         for total, length, info in news["episodes"]:
             self.steps += 1  # TensorBoard keeps one value for each step
             self.recent.append((total, info))
+            if length == 10_000:
+                notice("an episode was cut at 10,000 steps; max_episode_steps in --env-kwargs sets the limit")
             self.log({"train/return": total, "train/length": length} | {f"info/{x}": info[x] for x in info})
             self.bar.set_postfix_str(f"return {total:.4g}", refresh=False)
         self.steps += len(news["rewards"]) - len(news["episodes"])

@@ -197,7 +197,9 @@ def make_env(args: Args, env_fn: Callable | None = None) -> Any:
             env.set_wrapper_attr("_max_episode_steps", math.inf, force=False)
         if limit != -1 and (limit or "TimeLimit" not in str(env)):
             env = gym.wrappers.TimeLimit(env, int(limit or 10_000))
-            notice(f"episodes are cut at {limit or 10_000} steps; max_episode_steps in --env-kwargs sets that")
+        if isinstance(seen := env.observation_space, Dict) and (text := [x for x in seen if seen[x].dtype == "U"]):
+            env = gym.wrappers.FilterObservation(env, [x for x in seen if x not in text])
+            notice(f"the text in the observation is left out: {text}")
         flatdim(env.observation_space)  # which fails if an observation has no fixed size
     if len(env.observation_space.shape or ()) > 2:
         notice("the image is flattened; tools/check_env.py names the scripts that would convolve it")
@@ -321,7 +323,9 @@ class Run:
         self.bar.update()
         self.rewards.append(reward)
         if self.masked or "action_mask" in info:
-            notice("the env's action mask is ignored; tabular_q.py, dqn_per.py, ppo.py and ppo_lstm.py obey it")
+            notice("the env's action mask is ignored; tabular_q.py, dqn_per.py and the PPO scripts obey it")
+        if done and len(self.rewards) == 10_000:
+            notice("an episode was cut at 10,000 steps; max_episode_steps in --env-kwargs sets the limit")
         if done:
             self.recent.append((total := sum(self.rewards), info))
             self.log({"train/return": total, "train/length": len(self.rewards)} | {f"info/{x}": info[x] for x in info})

@@ -26,6 +26,7 @@ import argparse
 import copy
 import json
 import math
+import multiprocessing
 import os
 import random
 import shlex
@@ -36,6 +37,7 @@ import warnings
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import field, replace
 from functools import cache
@@ -50,6 +52,7 @@ import torch
 import torch.nn.functional as F
 import tyro
 from gymnasium.spaces import Box, Dict, Tuple, flatdim, flatten
+from gymnasium.vector.utils import CloudpickleWrapper
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, dataclasses
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
@@ -92,7 +95,8 @@ class Args:
     checkpoint_every: Count = 50_000  # save at the first episode end after each this many steps, or five minutes
     device: Annotated[str, BeforeValidator(str)] = "cpu"  # where the networks run, such as cuda
     threads: Few = 1  # CPU threads for torch
-    num_envs: Few = 1  # envs stepped together
+    num_envs: Few = 1  # envs stepped together; 16 spend more steps and fewer updates, which can save time
+    subprocess_envs: bool = False  # give each env a worker process, which pays when a step is slow
 
     # The networks
     hidden: tuple[Few, ...] = (256, 256)  # layer sizes of the actor and of each critic
@@ -109,20 +113,21 @@ class Args:
     n_step: Size = 3  # rewards summed before the target bootstraps
     actor_lr: PositiveFloat = 1e-3  # Adam's step size for the actor
     critic_lr: PositiveFloat = 1e-3  # Adam's step size for the critics
-    final_lr_scale: Fraction | None = None  # they fall linearly to this share; None is 0.1, or more if under 500k steps
+    final_lr_scale: Fraction = 0.1  # they fall linearly to this share, so that what is learned stays; 1 keeps them
     anneal_steps: Count | None = None  # when they get there, and beta to 1; None is --total-timesteps
     saturation_penalty: NonNegativeFloat | None = None  # against a flat tanh; None is 0.001, or 0.1 on raw rewards
     weight_decay: NonNegativeFloat = 0.0  # L2 penalty on the critics, added to the gradient (not AdamW's kind)
     max_grad_norm: NonNegativeFloat = 0.0  # clip each optimizer's gradient to this norm; 0 is off
     tau: Fraction = 0.05  # how far the targets move towards the networks at each actor update
-    batch_size: Size = 128  # rows in each update
+    batch_size: Size | None = None  # rows in each update; None is 128, or 256 with 16 envs or more
     learning_starts: Whole = 3_000  # steps of random actions before the first update
     pretrain_updates: Whole = 0  # extra updates on those steps, before the actor acts
-    train_every: Count = 4  # steps between rounds of updates
+    train_every: Count | None = None  # steps between rounds of updates; None is --num-envs, within 4 to 16
     updates_per_train: Size = 1  # updates in each round
     noise: Literal["gaussian", "ou"] = "gaussian"  # exploration noise; ou is Ornstein-Uhlenbeck
     noise_sigma: NonNegativeFloat = 0.2  # its scale, where each action runs from -1 to 1
     noise_theta: Fraction = 0.15  # ou: how strongly the noise is pulled back to 0
+    slow_episodes: Fraction = 0.25  # the share in which the noise drifts far instead, and so finds sparse rewards
 
     # TD3
     num_critics: Few = 2  # the target takes the lowest value: 1 is DDPG, 2 is TD3
@@ -141,20 +146,24 @@ class Args:
     relative_errors: Switch = None  # that is in mean errors, not the env's units; None is on unless it is given
     resort_every: Count | None = None  # rank: updates between sorts of the heap; None is one per 1000 rows
     weight_norm: Literal["batch", "replay"] = "batch"  # divide the weights by the largest in the batch or the replay
-    half_life: Whole | None = None  # newer rows that halve a row's chance; 0 is off, None is 7000 for lap; not rank
+    # Newer rows that halve a row's chance; 0 is off; not for rank. None, for lap, is 7000 to 28000 by --num-envs
+    half_life: Whole | None = None
 
 
 def with_defaults(args: Args) -> Any:
     """The same, with a value for each default that follows another flag."""
+    period = min(max(args.num_envs, 4), 16)
     defaults: dict[str, Any] = {
         "total_timesteps": 500_000,
+        "train_every": period,
+        "batch_size": 256 if period == 16 else 128,
         "saturation_penalty": 0.001 if args.normalize_rewards else 0.1,
         "alpha": DEFAULT_ALPHA[args.replay],
         "beta": DEFAULT_BETA[args.replay],
         "loss": "huber" if args.replay == "lap" else "mse",
         "min_priority": 1.0,
         "relative_errors": args.min_priority is None,
-        "half_life": 7_000 if args.replay == "lap" else 0,
+        "half_life": 1_750 * period if args.replay == "lap" else 0,
     }
     return replace(args, **{name: value for name, value in defaults.items() if vars(args)[name] is None})
 
@@ -328,9 +337,9 @@ def actor_loss(nets: Networks, obs: Tensor, saturation_penalty: float) -> Tensor
     return -value + F.softshrink(unsquashed, 1.5).square().sum(dim=-1).mean() * saturation_penalty
 
 
-def next_noise(noise: np.ndarray, args: Args, rng: np.random.Generator) -> np.ndarray:
-    """Ornstein-Uhlenbeck noise remembers most of its last value. Gaussian noise remembers none."""
-    memory = 1 - args.noise_theta if args.noise == "ou" else 0
+def next_noise(noise: np.ndarray, slow: np.ndarray, args: Args, rng: np.random.Generator) -> np.ndarray:
+    """Gaussian noise forgets its last value, so it jitters in place. Noise that remembers it keeps pushing one way."""
+    memory = np.where(slow, 0.95, 1 - args.noise_theta if args.noise == "ou" else 0)
     return memory * noise + args.noise_sigma * rng.standard_normal(noise.shape)
 
 
@@ -374,8 +383,7 @@ def step_sizes(step: int, args: Any) -> tuple[float, float]:
     length = args.anneal_steps or args.total_timesteps
     span = max(1, min(10_000, (length - args.learning_starts) / 2))
     rise = linear(0, 1, max(1, step - args.learning_starts) / span) if args.init_from else 1
-    fall = linear(1, 0.1, step / (args.anneal_steps or max(length, 500_000)))  # a short run is a long one's start
-    fall = fall if args.final_lr_scale is None else linear(1, args.final_lr_scale, step / length)
+    fall = linear(1, args.final_lr_scale, step / length)
     return args.actor_lr * fall * rise**2, args.critic_lr * fall * rise
 
 
@@ -388,7 +396,9 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
     with torch.random.fork_rng(devices=[]), ExitStack() as closing:  # leaving the block saves the run
         torch.manual_seed(args.seed)
         rng = np.random.default_rng(args.seed)
-        envs = [closing.enter_context(make_env(args, env_fn)) for _ in range(args.num_envs)]
+        make = Worker if args.subprocess_envs else make_env
+        envs = [closing.enter_context(make(args, env_fn)) for _ in range(args.num_envs)]
+        map_envs: Any = closing.enter_context(ThreadPoolExecutor(len(envs))).map if args.subprocess_envs else map
         space = envs[0].observation_space
         actions = flatdim(envs[0].action_space)
         policy = Policy(args, envs[0])
@@ -405,6 +415,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         windows = [NStepWindow(args.n_step, args.gamma) for _ in envs]
         latest = np.zeros((len(envs), flatdim(space)), np.float32)  # each env's observation
         noise = np.zeros((len(envs), actions))
+        slow = np.zeros((len(envs), 1), bool)
         done = np.ones(len(envs), bool)
         readings: dict[str, Any] = {}
         while run.steps < run.total:
@@ -415,21 +426,25 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             for index in np.flatnonzero(done).tolist():  # each episode is seeded, so a resumed run can repeat it
                 latest[index] = to_vector(space, envs[index].reset(seed=int(rng.integers(2**31)))[0])
                 noise[index] = 0
+                slow[index] = rng.random() < args.slow_episodes
             if args.normalize_obs:
                 policy.normalizer.observe(latest)
+            noise = next_noise(noise, slow, args, rng)
             if warming_up := step <= args.learning_starts and not args.init_from:
-                chosen = rng.uniform(-1, 1, noise.shape)
+                chosen = np.where(slow, noise.clip(-1, 1), rng.uniform(-1, 1, noise.shape))
             else:
-                noise = next_noise(noise, args, rng)
                 chosen = (mu(nets.actor, policy.normalizer(latest), args.device) + noise).clip(-1, 1)
-            for index, (env, window, action) in enumerate(zip(envs, windows, chosen.astype(np.float32), strict=True)):
-                seen, reward, terminated, truncated, info = env.step(to_env_action(env.action_space, action))
+            chosen = chosen.astype(np.float32)
+            outcomes = map_envs(lambda env, each: env.step(to_env_action(env.action_space, each)), envs, chosen)
+            for index, (seen, reward, terminated, truncated, info) in enumerate(outcomes):
                 next_obs = to_vector(space, seen)
                 done[index] = bool(terminated or truncated)
 
-                # Remember. Random steps make 1-step rows: a longer return would value them, and not the actor.
+                # Remember. Random and slow steps make 1-step rows: a longer return would value them, not the actor.
+                off_course = warming_up or slow[index, 0]
                 scales.observe(reward, done[index], index)
-                window.push(latest[index], action, reward, next_obs, terminated, truncated or warming_up)
+                window = windows[index]
+                window.push(latest[index], chosen[index], reward, next_obs, terminated, truncated or off_course)
                 if window.ready() and (done[index] or rounds):
                     replay.add(**window.take())
                 latest[index] = next_obs
@@ -520,7 +535,9 @@ def make_env(args: Args, env_fn: Callable | None = None) -> Any:
             env.set_wrapper_attr("_max_episode_steps", math.inf, force=False)
         if limit != -1 and (limit or "TimeLimit" not in str(env)):
             env = gym.wrappers.TimeLimit(env, int(limit or 10_000))
-            notice(f"episodes are cut at {limit or 10_000} steps; max_episode_steps in --env-kwargs sets that")
+        if isinstance(seen := env.observation_space, Dict) and (text := [x for x in seen if seen[x].dtype == "U"]):
+            env = gym.wrappers.FilterObservation(env, [x for x in seen if x not in text])
+            notice(f"the text in the observation is left out: {text}")
         flatdim(env.observation_space)  # which fails if an observation has no fixed size
     if not isinstance(space := env.action_space, Box) or not np.all(space.high / 2 - space.low / 2 < 1e8):
         raise Refusal(f"{SCRIPT} needs a bounded Box of actions, not {space}")
@@ -546,6 +563,48 @@ def to_env_action(space: Any, action: np.ndarray) -> np.ndarray:
     width = space.high.astype(float) - space.low
     action = space.low + (finite(action, "an action").reshape(space.shape) + 1.0) / 2 * width
     return np.asarray((action if space.dtype.kind == "f" else action.round()).clip(space.low, space.high), space.dtype)
+
+
+class Worker(gym.Wrapper):
+    """An env in a process of its own. The one that it wraps is a closed copy, which only shows the spaces."""
+
+    def __init__(self, args: Args, env_fn: Any) -> None:
+        with make_env(args, env_fn) as env:
+            super().__init__(env)
+        self.pipe, theirs = multiprocessing.Pipe()
+        given = (theirs, self.pipe, vars(args), CloudpickleWrapper(lambda: env_fn))
+        self.process = multiprocessing.Process(target=serve, args=given)
+        self.process.start()
+        theirs.close()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return self.step(None, seed)
+
+    def step(self, action: Any, seed: int | None = None) -> Any:
+        with refusing("an env's process has ended, with any error shown above"):
+            self.pipe.send((action, seed))
+            return self.pipe.recv()
+
+    def close(self) -> None:
+        self.pipe.close()
+        self.process.join(timeout=5)
+        self.process.kill()
+
+
+def serve(pipe: Any, other_end: Any, settings: dict[str, Any], get_env_fn: Callable) -> None:
+    """A worker's life. It leaves Ctrl-C to the run, and ends when the run's end of the pipe closes."""
+    other_end.close()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    args = Args(**settings)
+    with make_env(args, get_env_fn()) as env, suppress(EOFError, BrokenPipeError):
+        while True:
+            action, seed = pipe.recv()
+            if seed is not None:  # or forked workers would all draw the same numbers from the global generators
+                random.seed(seed)
+                np.random.seed(seed)
+            obs, *rest, info = env.reset(seed=seed) if action is None else env.step(action)
+            numbers = {name: x for name, x in info.items() if np.isscalar(x)}  # the rest may not survive pickling
+            pipe.send((obs, *rest, numbers))
 
 
 class Policy:
@@ -596,7 +655,7 @@ def play(policy: Policy, env: Any, seed: int) -> tuple[float, dict[str, Any]]:
 
 
 FREE_ON_RESUME = {"total_timesteps", "eval_every", "eval_episodes", "eval_env_kwargs", "stop_at_return", "run_dir"}
-FREE_ON_RESUME |= {"resume", "checkpoint_every", "device", "threads", "precision"}
+FREE_ON_RESUME |= {"resume", "checkpoint_every", "device", "threads", "precision", "subprocess_envs"}
 
 
 class Run:
@@ -674,6 +733,8 @@ class Run:
         self.bar.update()
         rewards = self.rewards[env]
         rewards.append(reward)
+        if done and len(rewards) == 10_000:
+            notice("an episode was cut at 10,000 steps; max_episode_steps in --env-kwargs sets the limit")
         if done:
             self.recent.append((total := sum(rewards), info))
             self.log({"train/return": total, "train/length": len(rewards)} | {f"info/{x}": info[x] for x in info})
@@ -828,7 +889,7 @@ def load_policy(run_dir: str | Path, best: bool = False, env_fn: Callable | None
 
 PLAIN = """--total-timesteps 2e5 --gamma 0.99 --n-step 1 --train-every 1 --final-lr-scale 1 --saturation-penalty 0
     --no-layer-norm --no-actor-norm --no-small-heads --no-average-actor --no-normalize-obs --no-normalize-rewards
-    --replay uniform --no-relative-errors --half-life 0 --precision fp32"""
+    --replay uniform --no-relative-errors --half-life 0 --slow-episodes 0 --precision fp32"""
 DDPG = f"{PLAIN} --num-critics 1 --policy-delay 1 --target-noise 0 --hidden 400 300 --actor-lr 1e-4 --noise ou"
 RECIPES = {
     "ddpg": f"{DDPG} --batch-size 64 --tau 0.001 --weight-decay 0.01",

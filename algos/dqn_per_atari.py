@@ -5,7 +5,7 @@
 #     "tqdm", "tyro>=1",
 # ]
 # ///
-"""DQN with prioritized experience replay from pixels: Atari, MinAtar, or any env that shows an image.
+"""DQN with prioritized experience replay from pixels: Atari, MinAtar, or any image, alone or beside other parts.
 
     python algos/dqn_per_atari.py --env-id MinAtar/Breakout-v1     needs the minatar extra
     python algos/dqn_per_atari.py --env-id ALE/Pong-v5             needs the atari extra; *NoFrameskip-v4 works too
@@ -25,7 +25,8 @@ A MultiDiscrete or MultiBinary action is one joint choice, so the network has an
 DQN: Mnih et al. 2015, Nature 518. Double: van Hasselt et al. 2016, arXiv:1509.06461.
 Dueling: Wang et al. 2016, arXiv:1511.06581. PER: Schaul et al. 2016, arXiv:1511.05952.
 MinAtar: Young and Tian 2019, arXiv:1903.03176. Nature DQN's own settings are at the end of this file.
-Unlike the papers: Adam, V and A share all hidden layers, and FIRE is pressed at the start of each life.
+Unlike the papers: Adam with a falling step size, LayerNorm, fewer and larger updates, and mild priorities as in Beyond
+the Rainbow, arXiv:2411.03820; V and A share all hidden layers; and FIRE is pressed at the start of each life.
 The n-step returns are not corrected for the policy having changed. A step is four emulator frames.
 --resume is exact on a CPU with one env and a saved replay, except on MinAtar, whose sticky action outlives a reset.
 With several envs the episodes in flight restart.
@@ -58,7 +59,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, flatdim
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple, flatdim, flatten
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, dataclasses
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
@@ -112,20 +113,22 @@ class Args:
     # The network
     hidden: tuple[Few, ...] | None = None  # layer sizes after the convolutions; None is 512, or 128 if small
     dueling: bool = True  # split Q into the state's value and each action's advantage
-    layer_norm: bool = False  # LayerNorm in those layers
+    layer_norm: bool = True  # LayerNorm in those layers, which keeps Q from running away
+    precision: Literal["auto", "fp32", "bf16"] = "auto"  # of all layers but the last; auto is bf16 on CPUs with it
     normalize_rewards: bool = True  # divide rewards by the root mean square of those that are not 0
 
     # DQN and double DQN
     gamma: Fraction = 0.99  # discount per step
     n_step: Size = 3  # rewards summed before the target bootstraps
     double: bool = True  # the online network chooses the next action, and the target network values it
-    lr: PositiveFloat | None = None  # Adam's step size; None is 2e-4, or 5e-4 if small
+    lr: PositiveFloat | None = None  # Adam's step size; None is 3e-4, or 1e-3 if small
+    final_lr_scale: Fraction = 0.1  # it falls linearly to this share, which settles the policy; 1 keeps it
     max_grad_norm: NonNegativeFloat = 10.0  # clip the gradient to this norm; 0 is off
     target_every: Count = 1_000  # steps between moves of the target network
     tau: Fraction = 1.0  # how far it moves: 1 is a copy; for soft updates try --target-every 1 --tau 0.005
-    batch_size: Size | None = None  # rows in each update; None is 32, or 64 if small
+    batch_size: Size | None = None  # rows in each update; None is 64, or 128 if small
     learning_starts: Whole = 5_000  # steps of random actions before the first update
-    train_every: Count = 4  # steps between rounds of updates
+    train_every: Count = 16  # steps between rounds of updates
     updates_per_train: Size = 1  # updates in each round
     epsilon_start: Fraction | None = None  # the chance of a random action at first; None is 1; 0.1 with --init-from
     epsilon_end: Fraction = 0.01  # and in the end
@@ -134,10 +137,10 @@ class Args:
     # PER and LAP
     replay: Literal["uniform", "proportional", "rank", "lap"] = "proportional"  # how rows are drawn
     buffer_size: Count = 1_000_000  # rows kept
-    alpha: Fraction | None = None  # strength of prioritizing; None is 0.6 for proportional, 0.7 rank, 0.4 lap
+    alpha: Fraction | None = None  # strength of prioritizing; None is 0.2 for proportional, 0.7 rank, 0.4 lap
     beta: Fraction | None = None  # first exponent of the importance weights; None is 0.4 for proportional, 0.5 rank
-    anneal_steps: Count | None = None  # beta reaches 1 at this step; None is --total-timesteps
-    loss: Literal["mse", "huber"] | None = None  # of the TD errors; None is huber for lap or clipped rewards, else mse
+    anneal_steps: Count | None = None  # when the step size has fallen, and beta is 1; None is --total-timesteps
+    loss: Literal["mse", "huber"] | None = None  # of the TD errors; None is huber for lap, otherwise mse
     priority_eps: NonNegativeFloat = 1e-6  # proportional: added to each |error|
     min_priority: PositiveFloat = 1.0  # lap: the floor under each |error| of scaled rewards; also the Huber threshold
     resort_every: Count | None = None  # rank: updates between sorts of the heap; None is one per 1000 rows
@@ -148,22 +151,20 @@ class Args:
 def with_defaults(args: Args, space: Any) -> Any:
     """The same, with a value for each default that follows another flag, or the space of observations."""
     atari = is_atari(args.env_id) if args.atari_preprocessing is None else args.atari_preprocessing
-    small = min(as_images(space, space.low).shape[2:]) < 36
+    small = min(to_arrays(space, space.sample())["image"].shape[1:]) < 36
     defaults: dict[str, Any] = {
         "total_timesteps": 500_000,
         "eval_every": 10_000 if small else 50_000,
         "checkpoint_every": 200_000 if small else 50_000,
         "hidden": (128,) if small else (512,),
-        "lr": 5e-4 if small else 2e-4,
-        "batch_size": 64 if small else 32,
+        "lr": 1e-3 if small else 3e-4,
+        "batch_size": 128 if small else 64,
         "atari_preprocessing": atari,
         "eval_epsilon": 0.001 if atari else 0.0,
         "clip_rewards": atari,
         "epsilon_start": max(0.1, args.epsilon_end) if args.init_from else 1.0,
-        "loss": "huber"
-        if args.replay == "lap" or (atari if args.clip_rewards is None else args.clip_rewards)
-        else "mse",
-        "alpha": DEFAULT_ALPHA[args.replay],
+        "loss": "huber" if args.replay == "lap" else "mse",
+        "alpha": 0.2 if args.replay == "proportional" else DEFAULT_ALPHA[args.replay],
         "beta": DEFAULT_BETA[args.replay],
     }
     return replace(args, **{name: value for name, value in defaults.items() if vars(args)[name] is None})
@@ -183,44 +184,41 @@ class ConvNet(nn.Module):
         else:
             layers = [nn.Conv2d(channels, 16, min(3, height, width))]
         self.layers = nn.ModuleList(layers)
-        brightest = float(space.high.max())
-        self.scale = 1 / brightest if 1 < brightest < 1e5 else 1.0  # a larger limit means none
-        self.size = self(torch.zeros(1, channels, height, width)).numel()
+        self.limit = float(space.high.max()) if 1 < space.high.max() < 1e5 else 1.0  # a larger one means none
+        self.brightest = nn.Buffer(torch.tensor(self.limit / 255))  # so far: MiniGrid's 10, where its limit is 255
+        self.size = self(torch.zeros(1, channels, height, width), torch.float32).numel()
 
-    def forward(self, images: Tensor) -> Tensor:
-        x = images.to(torch.float32, copy=True, memory_format=torch.channels_last).mul_(self.scale)  # from 0 to 1
+    def forward(self, images: Tensor, dtype: torch.dtype) -> Tensor:
+        x = images.to(dtype, copy=True, memory_format=torch.channels_last).div_(self.brightest.clamp(max=self.limit))
         for layer in self.layers:
-            x = layer(x).relu()
+            x = layer(x).relu_()
         return x.flatten(1)
 
 
-class FeedForward(nn.Module):
-    """Linear, a norm and ReLU for each hidden layer, and then a linear head."""
-
-    def __init__(self, inputs: int, outputs: int, layer_norm: bool, args: Any) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(*shape) for shape in pairwise([inputs, *args.hidden, outputs]))
-        self.norms = nn.ModuleList(nn.LayerNorm(size) if layer_norm else nn.Identity() for size in args.hidden)
-
-    def forward(self, x: Tensor) -> Tensor:
-        *hidden, head = self.layers
-        for layer, norm in zip(hidden, self.norms, strict=True):
-            x = norm(layer(x)).relu()
-        return head(x)
-
-
 class QNetwork(nn.Module):
-    """From a batch of images to Q(s, a), of shape (batch, actions)."""
+    """From a batch of images and one of vectors, which may be empty, to Q(s, a), of shape (batch, actions)."""
 
-    def __init__(self, args: Args, env: gym.Env) -> None:
+    def __init__(self, args: Any, env: gym.Env) -> None:
         super().__init__()
+        native = args.device == "cpu" and torch.cpu._is_avx512_bf16_supported()  # elsewhere bfloat16 is slower
+        self.bf16 = args.precision == "bf16" or (args.precision == "auto" and native)
         self.dueling = args.dueling
+        self.conv = ConvNet(image := image_space(env.observation_space))
+        self.vector_size = flatdim(env.observation_space) - flatdim(image)
         outputs = math.prod(choices(env.action_space)) + args.dueling  # V is the extra one
-        self.conv = ConvNet(env.observation_space)
-        self.net = FeedForward(self.conv.size, outputs, args.layer_norm, args)
+        sizes = [self.conv.size + self.vector_size, *args.hidden, outputs]
+        self.layers = nn.ModuleList(nn.Linear(*shape) for shape in pairwise(sizes))
+        self.norms = nn.ModuleList(nn.LayerNorm(size) if args.layer_norm else nn.Identity() for size in args.hidden)
 
-    def forward(self, obs: Tensor) -> Tensor:
-        output = self.net(self.conv(obs))
+    def forward(self, images: Tensor, vectors: Tensor) -> Tensor:
+        *hidden, head = self.layers
+        bf16 = self.bf16 and not torch.is_inference_mode_enabled()  # on float32 weights; it is no quicker for acting
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=bf16):
+            x = self.conv(images, torch.bfloat16 if bf16 else torch.float32)
+            x = torch.cat([x, vectors.to(x.dtype)], dim=1) if self.vector_size else x
+            for layer, norm in zip(hidden, self.norms, strict=True):
+                x = norm(layer(x).float()).relu()
+        output = head(x.float())
         return dueling_q(output[..., :1], output[..., 1:]) if self.dueling else output
 
 
@@ -230,8 +228,37 @@ def dueling_q(value: Tensor, advantages: Tensor) -> Tensor:
 
 
 @torch.inference_mode()
-def action_values(q: nn.Module, obs: np.ndarray, device: str) -> np.ndarray:
-    return finite(q(torch.from_numpy(obs).to(device)).cpu().numpy(), "a Q value")
+def action_values(q: nn.Module, normalizer: nn.Module, latest: list[dict], device: str) -> np.ndarray:
+    images = torch.from_numpy(np.array([obs["image"] for obs in latest]))
+    vectors = torch.from_numpy(normalizer(np.array([obs["vector"] for obs in latest])))
+    return finite(q(images.to(device), vectors.to(device)).cpu().numpy(), "a Q value")
+
+
+class Normalizer(nn.Module):
+    """Standardises each number by its running mean and spread. One that has never varied reads as 0."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.moments = nn.Buffer(torch.zeros(4, size, dtype=torch.float64))
+        self.units = nn.Buffer(torch.tensor([[0.0], [1.0]]).repeat(1, size))
+
+    def observe(self, rows: np.ndarray) -> None:
+        count, mean, variance, was_far = self.moments.numpy()  # views, changed in place
+        reach = np.where(variance > 0, 10 * np.sqrt(variance), np.inf)  # a wild reading counts as only this far off
+        deviation = (rows - mean).clip(-reach, reach)
+        far = (np.abs(deviation) == reach).all(axis=0)
+        count /= 1 + far * was_far  # far off twice running: the env has changed, so the past loses weight
+        count[(variance == 0) & (count > 1)] = 1  # and a constant past says nothing of the spread
+        was_far[:] = far
+        count += len(rows)
+        move = deviation.sum(axis=0) / count
+        mean += move
+        variance += ((deviation * (deviation - move)).sum(axis=0) - len(rows) * variance) / count
+        self.units.numpy()[:] = mean, (variance > 0) / (np.sqrt(variance) + 1e-8)
+
+    def forward(self, x: Any) -> Any:
+        mean, gain = self.units.to(x.device) if isinstance(x, Tensor) else self.units.numpy()
+        return ((x - mean) * gain).clip(-10, 10)
 
 
 class Scales(nn.Module):
@@ -295,10 +322,10 @@ def td_loss(values: Tensor, target: Tensor, weights: Tensor, loss: str, threshol
 def q_loss(q: nn.Module, target_q: nn.Module, rows: dict[str, Tensor], args: Any) -> tuple[Tensor, Tensor]:
     """The loss, and each row's error for its priority."""
     with torch.no_grad():
-        valuing = target_q(rows["next_obs"])
-        choosing = q(rows["next_obs"]) if args.double else valuing
+        valuing = target_q(rows["next_obs"], rows["next_obs.vector"])
+        choosing = q(rows["next_obs"], rows["next_obs.vector"]) if args.double else valuing
         target = td_target(rows["reward"], rows["discount"], choosing, valuing)
-    values = q(rows["obs"]).gather(1, rows["action"][:, None]).squeeze(1)  # (batch,)
+    values = q(rows["obs"], rows["obs.vector"]).gather(1, rows["action"][:, None]).squeeze(1)  # (batch,)
     return td_loss(values, target, rows["weights"], args.loss, args.min_priority), values.detach() - target
 
 
@@ -309,9 +336,10 @@ def epsilon_greedy(values: np.ndarray, epsilon: float, rng: np.random.Generator)
     return int(actions[rng.integers(len(actions)) if len(actions) > 1 else 0])
 
 
-def to_rows(batch: Batch, scales: Scales, device: str) -> dict[str, Tensor]:
-    """The replay holds raw rewards, so each batch gets the latest units."""
+def to_rows(batch: Batch, normalizer: nn.Module, scales: Scales, device: str) -> dict[str, Tensor]:
+    """The replay holds raw vectors and rewards, so each batch gets the latest units."""
     data = batch.data | {"weights": batch.weights, "reward": scales.scaled(batch.data["reward"])}
+    data |= {name: normalizer(data[name]) for name in ("obs.vector", "next_obs.vector")}
     return {name: torch.from_numpy(array).to(device) for name, array in data.items()}
 
 
@@ -340,8 +368,10 @@ def linear(start: float, end: float, progress: float) -> float:
 
 def step_size(step: int, args: Any) -> float:
     """After a warm start it rises from 0, as a full one would undo the policy."""
-    span = max(1, min(10_000, ((args.anneal_steps or args.total_timesteps) - args.learning_starts) / 2))
-    return args.lr * (linear(0, 1, max(1, step - args.learning_starts) / span) if args.init_from else 1)
+    length = args.anneal_steps or args.total_timesteps
+    span = max(1, min(10_000, (length - args.learning_starts) / 2))
+    rise = linear(0, 1, max(1, step - args.learning_starts) / span) if args.init_from else 1
+    return args.lr * linear(1, args.final_lr_scale, step / length) * rise
 
 
 # ---- The loop
@@ -361,6 +391,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         policy = Policy(args, envs[0])
         q = policy.q
         target_q = copy.deepcopy(q)
+        target_q.conv.brightest = q.conv.brightest  # one unit for both
         adam = torch.optim.Adam(q.parameters(), eps=1e-5, fused=True)
         replay = make_replay(args, envs[0], rng)
         scales = Scales(args)
@@ -369,7 +400,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
 
         learning_starts = args.learning_starts + (0 if args.save_replay else run.steps)  # an unsaved replay refills
         windows = [NStepWindow(args.n_step, args.gamma) for _ in envs]
-        latest = np.array([to_input(space, space.sample())] * len(envs))  # each env's observation
+        latest = [to_arrays(space, space.sample())] * len(envs)  # each env's observation
         done = np.ones(len(envs), bool)
         readings: dict[str, Any] = {}
         while run.steps < run.total:
@@ -378,14 +409,14 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
 
             # Act in every env: at random to begin with, then epsilon-greedily.
             for index in np.flatnonzero(done).tolist():  # each episode is seeded, so a resumed run can repeat it
-                latest[index] = to_input(space, envs[index].reset(seed=int(rng.integers(2**31)))[0])
+                latest[index] = to_arrays(space, envs[index].reset(seed=int(rng.integers(2**31)))[0])
             warming_up = step <= args.learning_starts and not args.init_from
             epsilon = 1.0 if warming_up else linear(args.epsilon_start, args.epsilon_end, step / args.epsilon_steps)
-            values = action_values(q, latest, args.device)  # (envs, actions)
+            values = action_values(q, policy.normalizer, latest, args.device)  # (envs, actions)
             for index, (env, window) in enumerate(zip(envs, windows, strict=True)):
                 action = epsilon_greedy(values[index], epsilon, rng)
                 seen, reward, terminated, truncated, info = env.step(to_env_action(env.action_space, action))
-                next_obs = to_input(space, seen)
+                next_obs = to_arrays(space, seen)
                 done[index] = bool(terminated or truncated)
                 run.count_step(reward, done[index], info, index)
 
@@ -394,7 +425,10 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                 scales.observe(reward)
                 window.push(latest[index], action, reward, next_obs, terminated, truncated)
                 if window.ready() and (done[index] or rounds):
-                    replay.add(**window.take())
+                    transitions = {name.removesuffix(".image"): x for name, x in window.take().items()}
+                    replay.add(**transitions)
+                    policy.normalizer.observe(transitions["obs.vector"])
+                    q.conv.brightest.clamp_(min=max(float(abs(transitions[x]).max()) for x in ("obs", "next_obs")))
                 latest[index] = next_obs
 
             # Learn. One step of many envs can pass several periods, and each is owed its updates.
@@ -402,7 +436,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                 for _ in range(rounds * args.updates_per_train):
                     beta = linear(args.beta, 1, step / (args.anneal_steps or run.total))
                     batch = replay.sample(args.batch_size, beta)
-                    rows = to_rows(batch, scales, args.device)
+                    rows = to_rows(batch, policy.normalizer, scales, args.device)
                     q.train()  # dropout or batch norm, if you add them, applies only in learning
                     loss, errors = q_loss(q, target_q, rows, args)
                     q.eval()
@@ -452,8 +486,8 @@ def finite(value: Any, what: str) -> Any:
 
 
 def make_replay(args: Any, env: gym.Env, rng: np.random.Generator) -> Replay:
-    """For images, one that keeps each frame once. Rows share frames only if the stack is the image's first axis."""
-    space: Any = env.observation_space
+    """One that keeps each frame once. Rows share frames only if the stack is the image's first axis."""
+    space = image_space(env.observation_space)
     settings = {name: vars(args)[name] for name in ("priority_eps", "min_priority", "resort_every", "weight_norm")}
     settings |= {"half_life": args.half_life or None, "seed": int(rng.integers(2**31))}
     with refusing(f"--buffer-size {args.buffer_size} --half-life {args.half_life}"):
@@ -474,10 +508,11 @@ def make_env(args: Args, env_fn: Callable | None = None) -> Any:
             env.set_wrapper_attr("_max_episode_steps", math.inf, force=False)
         if limit != -1 and (limit or "TimeLimit" not in str(env)):
             env = gym.wrappers.TimeLimit(env, int(limit or 10_000))
-            notice(f"episodes are cut at {limit or 10_000} steps; max_episode_steps in --env-kwargs sets that")
+        if isinstance(seen := env.observation_space, Dict) and (text := [x for x in seen if seen[x].dtype == "U"]):
+            env = gym.wrappers.FilterObservation(env, [x for x in seen if x not in text])
+            notice(f"the text in the observation is left out: {text}")
         flatdim(env.observation_space)  # which fails if an observation has no fixed size
-    if not is_image(env.observation_space):
-        raise Refusal(f"{SCRIPT} needs an image of two or three axes, not {env.observation_space}")
+    image_space(env.observation_space)
     return gym.wrappers.TransformReward(env, lambda x: finite(float(x.item() if hasattr(x, "item") else x), "a reward"))
 
 
@@ -531,16 +566,27 @@ class Serve(gym.Wrapper):
         return obs, reward, terminated, truncated, info | {"life_lost": lost}
 
 
+def to_vector(space: Any, obs: Any) -> np.ndarray:
+    """A part of an observation as a new float32 vector, one-hot if discrete. A Box's bounds are not relied on."""
+    fits = space.shape is None or np.size(obs) == math.prod(space.shape)
+    if not fits or (hasattr(space, "start") and np.asarray(obs, space.dtype).reshape(space.shape) not in space):
+        raise Refusal(f"the env gave the observation {obs!r:.200}, which does not fit {space}")
+    flat = obs if isinstance(space, Box) else flatten(space, obs)
+    return finite(np.array(flat, np.float32).ravel(), "an observation")
+
+
 def is_image(space: Any) -> bool:
-    """A Box with three axes, or with two and made of bytes."""
-    return isinstance(space, Box) and len(space.shape) in ((2, 3) if space.dtype == np.uint8 else (3,))
+    """A Box with three axes, or a stack of those; or with two, if it is made of bytes or is 10 or more a side."""
+    axes = len(space.shape) if isinstance(space, Box) else 0
+    return axes in (3, 4) or (axes == 2 and (space.dtype == np.uint8 or min(space.shape) >= 10))
 
 
 def as_images(space: Any, x: Any) -> Any:
-    """An array or a tensor of the space's observations, as (batch, channels, height, width)."""
-    shape = np.atleast_3d(space.low).shape
-    x = x.reshape(-1, *shape)
-    return x if shape[0] < min(shape[1:]) else x.swapaxes(1, 3).swapaxes(2, 3)
+    """An array or a tensor of the space's observations, as (batch, channels, height, width). A stack adds channels."""
+    shape = np.atleast_3d(space.low).shape[-3:]
+    x = x.reshape(-1, space.low.size // math.prod(shape), *shape)
+    x = x if shape[0] < min(shape[1:]) else x.swapaxes(2, 4).swapaxes(3, 4)
+    return x.reshape(-1, x.shape[1] * x.shape[2], *x.shape[3:])
 
 
 def to_input(space: Any, obs: Any) -> np.ndarray:
@@ -551,6 +597,28 @@ def to_input(space: Any, obs: Any) -> np.ndarray:
         raise Refusal(f"the env gave an observation of {image.dtype} {image.shape}, which does not fit {space}")
     image = image.astype(space.dtype if space.dtype in (np.uint8, bool) else np.float32)
     return as_images(space, finite(image, "an observation"))[0]
+
+
+def leaves(space: gym.Space, obs: Any) -> list[tuple[gym.Space, Any]]:
+    """The parts of an observation with their spaces, from any depth of Dict and Tuple."""
+    if not isinstance(space, Dict | Tuple):
+        return [(space, obs)]
+    keys: Any = space.keys() if isinstance(space, Dict) else range(len(space))
+    return [leaf for key in keys for leaf in leaves(space[key], obs[key])]
+
+
+def image_space(space: Any) -> Any:
+    images = [part for part, _ in leaves(space, space) if is_image(part)]  # a space is indexed as its observations are
+    if len(images) != 1:
+        raise Refusal(f"{SCRIPT} needs one image, not {space}; {'ppo_pixels' if images else 'dqn_per'}.py takes that")
+    return images[0]
+
+
+def to_arrays(space: gym.Space, obs: Any) -> dict[str, np.ndarray]:
+    """An observation's image, and all the rest of it as one vector, which may be empty."""
+    parts = leaves(space, obs)
+    vector = np.concatenate([np.zeros(0, np.float32), *(to_vector(part, x) for part, x in parts if not is_image(part))])
+    return {"image": next(to_input(part, x) for part, x in parts if is_image(part)), "vector": vector}
 
 
 def choices(space: Any) -> list[int]:
@@ -580,15 +648,20 @@ class Policy:
             torch.zeros(1, device=args.device).item()
         self.rng = np.random.default_rng(0)  # for the few random actions that break loops
         self.q = QNetwork(args, env).to(args.device).eval()
-        self.parts: dict = {"model": self.q}
+        self.normalizer = Normalizer(self.q.vector_size)
+        self.parts: dict = {"model": self.q, "normalizer": self.normalizer}
 
     def outputs(self, obs: Tensor) -> Tensor:
         """For a batch of flat observations, in torch alone: the part that tools/export.py writes."""
-        return self.q(as_images(self.env.observation_space, obs))
+        spaces = [part for part, _ in leaves(self.env.observation_space, self.env.observation_space)]
+        parts = list(zip(spaces, obs.split([flatdim(part) for part in spaces], dim=1), strict=True))
+        images = [as_images(part, x) for part, x in parts if is_image(part)]
+        vector = torch.cat([obs[:, :0], *(x for part, x in parts if not is_image(part))], dim=1)
+        return self.q(*images, self.normalizer(vector))
 
     def __call__(self, obs: Any) -> Any:
-        values = action_values(self.q, to_input(self.env.observation_space, obs)[None], self.args.device)[0]
-        return to_env_action(self.env.action_space, epsilon_greedy(values, self.args.eval_epsilon, self.rng))
+        values = action_values(self.q, self.normalizer, [to_arrays(self.env.observation_space, obs)], self.args.device)
+        return to_env_action(self.env.action_space, epsilon_greedy(values[0], self.args.eval_epsilon, self.rng))
 
 
 def play(policy: Policy, env: Any, seed: int) -> tuple[float, dict[str, Any]]:
@@ -603,7 +676,7 @@ def play(policy: Policy, env: Any, seed: int) -> tuple[float, dict[str, Any]]:
 
 
 FREE_ON_RESUME = {"total_timesteps", "eval_every", "eval_episodes", "eval_env_kwargs", "stop_at_return", "run_dir"}
-FREE_ON_RESUME |= {"resume", "checkpoint_every", "device", "threads", "eval_epsilon"}
+FREE_ON_RESUME |= {"resume", "checkpoint_every", "device", "threads", "eval_epsilon", "precision"}
 
 
 class Run:
@@ -684,7 +757,9 @@ class Run:
         rewards = self.rewards[env]
         rewards.append(reward)
         if self.masked or "action_mask" in info:
-            notice("the env's action mask is ignored; tabular_q.py, dqn_per.py, ppo.py and ppo_lstm.py obey it")
+            notice("the env's action mask is ignored; tabular_q.py, dqn_per.py and the PPO scripts obey it")
+        if done and len(rewards) == 10_000:
+            notice("an episode was cut at 10,000 steps; max_episode_steps in --env-kwargs sets the limit")
         if done:
             self.recent.append((total := sum(rewards), info))
             self.log({"train/return": total, "train/length": len(rewards)} | {f"info/{x}": info[x] for x in info})
@@ -828,7 +903,7 @@ def resumed(args: Args, env_fn: Callable | None) -> Any:
 def load_policy(run_dir: str | Path, best: bool = False, env_fn: Callable | None = None) -> Policy:
     """A saved run's last or best policy, from the env's observation to the env's action."""
     folder = Path(run_dir).expanduser()
-    args = replace(load_args(folder, env_fn), device="cpu")
+    args = replace(load_args(folder, env_fn), device="cpu", precision="fp32")
     with torch.random.fork_rng(devices=[]), make_env(args, env_fn) as env:
         policy = Policy(args, env)
     restore(folder / ("best.pt" if best else "checkpoint.pt"), policy.parts, {})
@@ -840,7 +915,8 @@ def load_policy(run_dir: str | Path, best: bool = False, env_fn: Callable | None
 RECIPES = {
     "nature": """--env-id BreakoutNoFrameskip-v4 --total-timesteps 5e7 --no-double --no-dueling --n-step 1 --lr 1e-4
         --replay uniform --target-every 4e4 --learning-starts 5e4 --epsilon-end 0.1 --epsilon-steps 1e6
-        --eval-epsilon 0.05""",
+        --eval-epsilon 0.05 --no-layer-norm --final-lr-scale 1 --train-every 4 --batch-size 32 --loss huber
+        --precision fp32""",
 }
 
 if __name__ == "__main__":

@@ -392,7 +392,9 @@ def make_env(args: Args, env_fn: Callable | None = None) -> Any:
             env.set_wrapper_attr("_max_episode_steps", math.inf, force=False)
         if limit != -1 and (limit or "TimeLimit" not in str(env)):
             env = gym.wrappers.TimeLimit(env, int(limit or 10_000))
-            notice(f"episodes are cut at {limit or 10_000} steps; max_episode_steps in --env-kwargs sets that")
+        if isinstance(seen := env.observation_space, Dict) and (text := [x for x in seen if seen[x].dtype == "U"]):
+            env = gym.wrappers.FilterObservation(env, [x for x in seen if x not in text])
+            notice(f"the text in the observation is left out: {text}")
         flatdim(env.observation_space)  # which fails if an observation has no fixed size
     if len(env.observation_space.shape or ()) > 2:
         notice("the image is flattened; tools/check_env.py names the scripts that would convolve it")
@@ -579,6 +581,8 @@ class Run:
         self.bar.update()
         rewards = self.rewards[env]
         rewards.append(reward)
+        if done and len(rewards) == 10_000:
+            notice("an episode was cut at 10,000 steps; max_episode_steps in --env-kwargs sets the limit")
         if done:
             self.recent.append((total := sum(rewards), info))
             self.log({"train/return": total, "train/length": len(rewards)} | {f"info/{x}": info[x] for x in info})

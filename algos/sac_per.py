@@ -29,6 +29,7 @@ import argparse
 import copy
 import json
 import math
+import multiprocessing
 import os
 import random
 import shlex
@@ -39,6 +40,7 @@ import warnings
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import field, replace
 from functools import cache
@@ -53,6 +55,7 @@ import torch
 import torch.nn.functional as F
 import tyro
 from gymnasium.spaces import Box, Dict, Tuple, flatdim, flatten
+from gymnasium.vector.utils import CloudpickleWrapper
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, dataclasses
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
@@ -96,6 +99,7 @@ class Args:
     device: Annotated[str, BeforeValidator(str)] = "cpu"  # where the networks run, such as cuda
     threads: Few = 1  # CPU threads for torch
     num_envs: Few = 1  # envs stepped together
+    subprocess_envs: bool = False  # give each env a worker process, which pays when a step is slow
 
     # The networks
     hidden: tuple[Few, ...] = (256, 256)  # layer sizes of the actor and of each critic
@@ -438,7 +442,9 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
     with torch.random.fork_rng(devices=[]), ExitStack() as closing:  # leaving the block saves the run
         torch.manual_seed(args.seed)
         rng = np.random.default_rng(args.seed)
-        envs = [closing.enter_context(make_env(args, env_fn)) for _ in range(args.num_envs)]
+        make = Worker if args.subprocess_envs else make_env
+        envs = [closing.enter_context(make(args, env_fn)) for _ in range(args.num_envs)]
+        map_envs: Any = closing.enter_context(ThreadPoolExecutor(len(envs))).map if args.subprocess_envs else map
         space = envs[0].observation_space
         actions = flatdim(envs[0].action_space)
         policy = Policy(args, envs[0])
@@ -472,14 +478,15 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             else:
                 noise = rng.standard_normal((len(envs), actions), np.float32)
                 chosen = act(nets, policy.normalizer, latest, noise, args.device)
-            for index, (env, window, action) in enumerate(zip(envs, windows, chosen, strict=True)):
-                seen, reward, terminated, truncated, info = env.step(to_env_action(env.action_space, action))
+            outcomes = map_envs(lambda env, each: env.step(to_env_action(env.action_space, each)), envs, chosen)
+            for index, (seen, reward, terminated, truncated, info) in enumerate(outcomes):
                 next_obs = to_arrays(space, seen)
                 done[index] = bool(terminated or truncated)
 
                 # Remember. Random steps make 1-step rows: a longer return would value them, and not the actor.
                 scales.observe(reward, done[index], index)
-                window.push(latest[index], action, reward, next_obs, terminated, truncated or warming_up)
+                window = windows[index]
+                window.push(latest[index], chosen[index], reward, next_obs, terminated, truncated or warming_up)
                 if window.ready() and (done[index] or rounds):
                     replay.add(**window.take())
                 latest[index] = next_obs
@@ -569,7 +576,9 @@ def make_env(args: Args, env_fn: Callable | None = None) -> Any:
             env.set_wrapper_attr("_max_episode_steps", math.inf, force=False)
         if limit != -1 and (limit or "TimeLimit" not in str(env)):
             env = gym.wrappers.TimeLimit(env, int(limit or 10_000))
-            notice(f"episodes are cut at {limit or 10_000} steps; max_episode_steps in --env-kwargs sets that")
+        if isinstance(seen := env.observation_space, Dict) and (text := [x for x in seen if seen[x].dtype == "U"]):
+            env = gym.wrappers.FilterObservation(env, [x for x in seen if x not in text])
+            notice(f"the text in the observation is left out: {text}")
         flatdim(env.observation_space)  # which fails if an observation has no fixed size
     if not isinstance(space := env.action_space, Box) or not np.all(space.high / 2 - space.low / 2 < 1e8):
         raise Refusal(f"{SCRIPT} needs a bounded Box of actions, not {space}")
@@ -635,6 +644,48 @@ def to_env_action(space: Any, action: np.ndarray) -> np.ndarray:
     return np.asarray((action if space.dtype.kind == "f" else action.round()).clip(space.low, space.high), space.dtype)
 
 
+class Worker(gym.Wrapper):
+    """An env in a process of its own. The one that it wraps is a closed copy, which only shows the spaces."""
+
+    def __init__(self, args: Args, env_fn: Any) -> None:
+        with make_env(args, env_fn) as env:
+            super().__init__(env)
+        self.pipe, theirs = multiprocessing.Pipe()
+        given = (theirs, self.pipe, vars(args), CloudpickleWrapper(lambda: env_fn))
+        self.process = multiprocessing.Process(target=serve, args=given)
+        self.process.start()
+        theirs.close()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return self.step(None, seed)
+
+    def step(self, action: Any, seed: int | None = None) -> Any:
+        with refusing("an env's process has ended, with any error shown above"):
+            self.pipe.send((action, seed))
+            return self.pipe.recv()
+
+    def close(self) -> None:
+        self.pipe.close()
+        self.process.join(timeout=5)
+        self.process.kill()
+
+
+def serve(pipe: Any, other_end: Any, settings: dict[str, Any], get_env_fn: Callable) -> None:
+    """A worker's life. It leaves Ctrl-C to the run, and ends when the run's end of the pipe closes."""
+    other_end.close()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    args = Args(**settings)
+    with make_env(args, get_env_fn()) as env, suppress(EOFError, BrokenPipeError):
+        while True:
+            action, seed = pipe.recv()
+            if seed is not None:  # or forked workers would all draw the same numbers from the global generators
+                random.seed(seed)
+                np.random.seed(seed)
+            obs, *rest, info = env.reset(seed=seed) if action is None else env.step(action)
+            numbers = {name: x for name, x in info.items() if np.isscalar(x)}  # the rest may not survive pickling
+            pipe.send((obs, *rest, numbers))
+
+
 class Policy:
     """The modules that acting needs. Called, it gives the env's action for the env's observation, without noise."""
 
@@ -691,7 +742,7 @@ def play(policy: Policy, env: Any, seed: int) -> tuple[float, dict[str, Any]]:
 
 
 FREE_ON_RESUME = {"total_timesteps", "eval_every", "eval_episodes", "eval_env_kwargs", "stop_at_return", "run_dir"}
-FREE_ON_RESUME |= {"resume", "checkpoint_every", "device", "threads", "precision"}
+FREE_ON_RESUME |= {"resume", "checkpoint_every", "device", "threads", "precision", "subprocess_envs"}
 
 
 class Run:
@@ -769,6 +820,8 @@ class Run:
         self.bar.update()
         rewards = self.rewards[env]
         rewards.append(reward)
+        if done and len(rewards) == 10_000:
+            notice("an episode was cut at 10,000 steps; max_episode_steps in --env-kwargs sets the limit")
         if done:
             self.recent.append((total := sum(rewards), info))
             self.log({"train/return": total, "train/length": len(rewards)} | {f"info/{x}": info[x] for x in info})

@@ -162,7 +162,9 @@ def make_env(args: Args, env_fn: Callable | None = None) -> Any:
             env.set_wrapper_attr("_max_episode_steps", math.inf, force=False)
         if limit != -1 and (limit or "TimeLimit" not in str(env)):
             env = gym.wrappers.TimeLimit(env, int(limit or 10_000))
-            notice(f"episodes are cut at {limit or 10_000} steps; max_episode_steps in --env-kwargs sets that")
+        if isinstance(seen := env.observation_space, Dict) and (text := [x for x in seen if seen[x].dtype == "U"]):
+            env = gym.wrappers.FilterObservation(env, [x for x in seen if x not in text])
+            notice(f"the text in the observation is left out: {text}")
     return gym.wrappers.TransformReward(env, lambda x: x.item() if hasattr(x, "item") else x)
 
 
@@ -322,6 +324,8 @@ class Run:
         self.steps += 1
         self.bar.update()
         self.rewards.append(reward)
+        if done and len(self.rewards) == 10_000:
+            notice("an episode was cut at 10,000 steps; max_episode_steps in --env-kwargs sets the limit")
         if done:
             self.recent.append((total := sum(self.rewards), info))
             self.log({"train/return": total, "train/length": len(self.rewards)} | {f"info/{x}": info[x] for x in info})

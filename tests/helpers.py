@@ -18,7 +18,8 @@ SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("[a-z]*.py"))
 # One process, and so repeatable: all but apex_dqn, which test_apex.py covers where it differs.
 SINGLE = [name for name in SCRIPTS if name != "apex_dqn"]
 REPLAYING = ["bootstrapped_dqn", "ddpg_her", "ddpg_per", "dqn_per", "dqn_per_atari", "ensemble_ddpg", "sac_per"]
-RESUMING = [*REPLAYING, "ppo", "ppo_lstm"]
+RESUMING = [*REPLAYING, "ppo", "ppo_lstm", "ppo_pixels"]
+NEEDS_IMAGE = ["dqn_per_atari", "ppo_pixels"]
 SQUASHING = ["ddpg_her", "ddpg_per", "ensemble_ddpg", "sac_per"]
 WITH_NETWORK = [name for name in SCRIPTS if name not in ("cem", "tabular_q")]
 # Settings under which a few hundred steps include some updates.
@@ -31,10 +32,11 @@ SMALL = {
     "ddpg_her": SMALL_REPLAY,
     "ddpg_per": SMALL_REPLAY,
     "dqn_per": f"{SMALL_REPLAY} --target-every 50",
-    "dqn_per_atari": f"{SMALL_REPLAY} --target-every 50",
+    "dqn_per_atari": f"{SMALL_REPLAY} --target-every 50 --train-every 4",
     "ensemble_ddpg": f"{SMALL_REPLAY} --head-hidden 8 --num-heads 3",
     "ppo": "--hidden 16 --num-envs 2 --rollout-steps 100 --epochs 2",
     "ppo_lstm": "--hidden 16 --lstm-size 8 --num-envs 2 --rollout-steps 100 --epochs 2",
+    "ppo_pixels": "--hidden 16 --image-features 16 --num-envs 2 --rollout-steps 100 --epochs 2",
     "reinforce": "--hidden 16",
     "sac_per": SMALL_REPLAY,
     "tabular_q": "--bins 2",
@@ -48,7 +50,7 @@ def script(name):
 
 def toy_kwargs(name):
     """What makes a toy env fit the script."""
-    own = {"dqn_per_atari": {"pixels": True}, "ddpg_her": {"goal": True}}.get(name, {})
+    own = {"pixels": True} if name in NEEDS_IMAGE else {"goal": True} if name == "ddpg_her" else {}
     return {"actions": "box" if name in SQUASHING else "discrete"} | own
 
 

@@ -14,9 +14,11 @@ from helpers import (
     SQUASHING,
     checkpoint,
     logged,
+    replay_rows,
     script,
     settings,
     short,
+    toy,
     train,
 )
 from torch.nn.utils import parameters_to_vector
@@ -97,19 +99,29 @@ def test_turning_ingredients_off_changes_no_other(name):
     assert [key for key in usual if usual[key] != ablated[key]] == ["layer_norm", "normalize_obs"]
 
 
-@pytest.mark.parametrize(
-    ("flags", "scale"),
-    [
-        ({"total_timesteps": 100_000}, 0.82),
-        ({"total_timesteps": 500_000}, 0.1),
-        ({"total_timesteps": 2_000_000}, 0.1),
-        ({"total_timesteps": 100_000, "anneal_steps": 50_000}, 0.1),
-        ({"total_timesteps": 100_000, "final_lr_scale": 0.3}, 0.3),
-    ],
-)
-def test_a_short_run_has_the_step_sizes_of_a_whole_ones_start(flags, scale):
-    args = ddpg_per.Args(actor_lr=1, **flags)
-    assert ddpg_per.step_sizes(args.total_timesteps, args)[0] == pytest.approx(scale)
+@pytest.mark.parametrize(("envs", "expected"), [(1, (4, 128, 7000)), (8, (8, 128, 14000)), (64, (16, 256, 28000))])
+def test_the_pace_of_updates_follows_the_number_of_envs(envs, expected):
+    args = ddpg_per.with_defaults(ddpg_per.Args(num_envs=envs))
+    assert (args.train_every, args.batch_size, args.half_life) == expected
+
+
+def test_slow_noise_remembers_most_of_itself_and_other_noise_none():
+    args = ddpg_per.Args(noise_sigma=0)
+    noise = ddpg_per.next_noise(np.ones((2, 1)), np.array([[True], [False]]), args, np.random.default_rng(0))
+    assert noise.tolist() == [[0.95], [0]]
+
+
+def test_slow_episodes_make_one_step_rows(tmp_path):
+    flags = f"{toy('ddpg_per', 'Count-v0')} --slow-episodes 1 --gamma 0.5"
+    train("ddpg_per", tmp_path, f"{short('ddpg_per')} {flags}")
+    assert set(replay_rows(tmp_path)) == {(0, 1, 1, 0.5), (1, 2, 1, 0.5), (2, 3, 1, 0.5)}
+
+
+@pytest.mark.parametrize(("flags", "found"), [("", True), ("--slow-episodes 0", False)])
+def test_slow_episodes_reach_the_top_of_the_mountain(flags, found, tmp_path):
+    flags += " --env-id MountainCarContinuous-v0 --total-timesteps 12000 --learning-starts 1e6 --eval-episodes 0"
+    train("ddpg_per", tmp_path, flags)
+    assert (max(logged(tmp_path, "train/return")) > 0) == found
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,8 @@ CASES = [
     ("dqn_per_atari", {"observations": "grid"}),
     ("ensemble_ddpg", {"actions": "far"}),
     ("ppo_lstm", {"actions": "lopsided"}),
+    ("ppo_pixels", {"actions": "multi", "observations": "image"}),
+    ("ppo_pixels", {"env": "TwoCues-v0"}),
     ("reinforce", {"actions": "unbounded"}),
     ("sac_per", {"env": "TwoCues-v0"}),
 ]
@@ -46,7 +48,7 @@ def exported(run, **options):
 
 @pytest.mark.parametrize(("name", "spaces"), CASES)
 def test_the_graph_acts_as_the_policy_does(name, spaces, tmp_path):
-    env_flags = "--env-id toy_envs:TwoCues-v0" if "env" in spaces else toy(name, **spaces)
+    env_flags = "--env-id toy_envs:TwoCues-v0 --env-kwargs {}" if "env" in spaces else toy(name, **spaces)
     train(name, tmp_path, f"{short(name)} {env_flags}")
     graph, policy = exported(tmp_path, env_id=settings(tmp_path)["env_id"]), script(name).load_policy(tmp_path)
     env = script(name).make_env(script(name).load_args(tmp_path))

@@ -65,7 +65,7 @@ def test_clipping_and_lost_lives_are_for_learning_only(learning, tmp_path):
 
 
 def test_the_network_is_the_nature_one():
-    q = atari.QNetwork(atari.Args(hidden=(512,), dueling=False), make("PongNoFrameskip-v4"))
+    q = atari.QNetwork(atari.Args(hidden=(512,), dueling=False, layer_norm=False), make("PongNoFrameskip-v4"))
     weights = [4 * 32 * 8 * 8 + 32, 32 * 64 * 4 * 4 + 64, 64 * 64 * 3 * 3 + 64, 3136 * 512 + 512, 512 * 6 + 6]
     assert sum(map(torch.numel, q.parameters())) == sum(weights)
 
@@ -78,11 +78,13 @@ def test_channels_come_first(shape, expected):
     assert atari.to_input(Box(0, 255, shape, np.uint8), np.zeros(shape, np.uint8)).shape == expected
 
 
-def test_bytes_are_scaled_by_their_limit():
+@pytest.mark.parametrize(("brightest", "expected"), [(100, 0.5), (250, 0.25)])
+def test_bytes_are_scaled_by_the_brightest_so_far_up_to_their_limit(brightest, expected):
     net = atari.ConvNet(Box(0, 200, (1, 1, 1), np.uint8))
+    net.brightest.fill_(brightest)
     torch.nn.init.ones_(net.layers[0].weight)
     torch.nn.init.zeros_(net.layers[0].bias)
-    assert net(torch.full((1, 1, 1, 1), 50, dtype=torch.uint8))[0, 0].item() == 0.25
+    assert net(torch.full((1, 1, 1, 1), 50, dtype=torch.uint8), torch.float32)[0, 0].item() == expected
 
 
 @pytest.mark.parametrize("env_id", ["ALE/Breakout-v5", "MinAtar/Breakout-v1"])
@@ -130,5 +132,5 @@ def test_a_longer_time_limit_lifts_the_emulators_too(limit):
 @pytest.mark.parametrize("name", ["dqn_per_atari", "bootstrapped_dqn"])
 def test_atari_without_preprocessing(name, tmp_path):
     flags = f"--env-id ALE/Pong-v5 --no-atari-preprocessing --hidden 4 --buffer-size 100 --run-dir {tmp_path}"
-    done = python(ROOT / "algos" / f"{name}.py", flags=f"{flags} --total-timesteps 8 --eval-episodes 0")
+    done = python(ROOT / "algos" / f"{name}.py", flags=f"{flags} --total-timesteps 16 --eval-episodes 0")
     assert checkpoint(tmp_path)["replay"]["frames"].shape[1:] == (3, 210, 160), done.stderr

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import toy_envs
 from helpers import (
+    NEEDS_IMAGE,
     REPLAYING,
     SCRIPTS,
     SINGLE,
@@ -34,6 +35,7 @@ SOLVES = {
     "ensemble_ddpg": ["far", "lopsided"],
     "ppo": [*GRADIENT, "multi"],
     "ppo_lstm": ["offset", "far"],
+    "ppo_pixels": ["offset", "lopsided", "multi"],
     "reinforce": GRADIENT,
     "sac_per": ["far", "lopsided"],
     "tabular_q": ["offset"],
@@ -61,6 +63,7 @@ def test_the_defaults_solve_a_trivial_env(name, actions, tmp_path):
         ("ensemble_ddpg", "--total-timesteps 2000 --hidden 16 --num-heads 2 --tau 0.1 --noise-sigma 0.5"),
         ("sac_per", "--total-timesteps 2500 --learning-starts 500 --hidden 32 32 --tau 0.2 --critic-lr 0.01"),
         ("ppo", "--total-timesteps 20000 --rollout-steps 256 --entropy-coef 0.2 --critic-lr 0.01"),
+        ("ppo_pixels", "--total-timesteps 20000 --rollout-steps 256 --entropy-coef 0.2 --value-coef 1 --lr 0.01"),
         ("tabular_q", "--total-timesteps 2000"),
     ],
 )
@@ -81,7 +84,7 @@ def test_the_termination_penalty_is_learned_but_not_reported(tmp_path):
     assert set(logged(tmp_path, "train/return")) == {2, 3, 4}
 
 
-@pytest.mark.parametrize("name", [name for name in SINGLE if name != "dqn_per_atari"])
+@pytest.mark.parametrize("name", [name for name in SINGLE if name not in NEEDS_IMAGE])
 @pytest.mark.parametrize("observations", ["discrete", "tuple", "grid", "nested"])
 def test_observations_need_not_be_vectors(name, observations, tmp_path):
     flags = "--bins 1" if (name, observations) == ("tabular_q", "grid") else ""
@@ -122,7 +125,7 @@ def with_many_envs(count):
 def test_the_replay_holds_true_steps_only(name, flags, tmp_path):
     if name == "ddpg_her":
         pytest.skip("its rows span one step; test_hindsight.py reads them")
-    flags += " --n-step 2 --gamma 0.5 --learning-starts 0"
+    flags += " --n-step 2 --gamma 0.5 --learning-starts 0" + " --slow-episodes 0" * (name == "ddpg_per")
     train(name, tmp_path, f"{short(name)} {toy(name, 'Count-v0')} {flags}")
     rows = replay_rows(tmp_path)
     assert len(rows) == 300 and set(rows) == {(0, 2, 1.5, 0.25), (1, 3, 1.5, 0.25), (2, 3, 1, 0.5)}
@@ -131,6 +134,7 @@ def test_the_replay_holds_true_steps_only(name, flags, tmp_path):
 @pytest.mark.parametrize("name", ["ddpg_per", "ensemble_ddpg", "sac_per"])
 def test_random_steps_make_one_step_rows(name, tmp_path):
     flags = "--n-step 2 --gamma 0.5 --learning-starts 4 --total-timesteps 9"
+    flags += " --slow-episodes 0" * (name == "ddpg_per")
     train(name, tmp_path, f"{short(name)} {toy(name, 'Count-v0')} {flags}")
     random = [(0, 1, 1, 0.5), (1, 2, 1, 0.5), (2, 3, 1, 0.5), (0, 1, 1, 0.5)]
     chosen = [(1, 3, 1.5, 0.25), (2, 3, 1, 0.5), (0, 2, 1.5, 0.25), (1, 3, 1.5, 0.25), (2, 3, 1, 0.5)]
@@ -216,9 +220,10 @@ def test_each_head_gets_its_share_of_rows_and_the_model_learns(tmp_path):
     assert min(logged(tmp_path, "heads/spread")) > 0
 
 
-def test_worker_processes_change_nothing(tmp_path):
+@pytest.mark.parametrize("name", ["ddpg_per", "ppo", "ppo_pixels", "sac_per"])
+def test_worker_processes_change_nothing(name, tmp_path):
     for folder, flag in {"here": "", "workers": "--subprocess-envs"}.items():
-        train("ppo", tmp_path / folder, f"{short('ppo')} {flag}")
+        train(name, tmp_path / folder, f"{short(name)} --num-envs 2 {flag}")
     assert_same_model(tmp_path / "here", tmp_path / "workers")
 
 

@@ -89,14 +89,16 @@ WITH_WORKERS = """
 import multiprocessing, runpy, sys
 if __name__ == "__main__":
     multiprocessing.set_start_method(sys.argv.pop(1))
-    runpy.run_module("algos.ppo", run_name="__main__", alter_sys=True)
+    runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
 """
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_an_error_in_a_worker_is_shown_and_the_run_saved(method, tmp_path):
-    flags = f"{short('ppo')} {faulty('ppo', event='raise', at=55)} --subprocess-envs --run-dir {tmp_path}"
-    done = python("-c", WITH_WORKERS, method, flags=flags, cwd=ROOT)
+@pytest.mark.parametrize(
+    ("name", "method"), [("ppo", "spawn"), ("ppo_pixels", "fork"), ("ddpg_per", "forkserver"), ("sac_per", "fork")]
+)
+def test_an_error_in_a_worker_is_shown_and_the_run_saved(name, method, tmp_path):
+    flags = f"{short(name)} {faulty(name, event='raise', at=55)} --num-envs 2 --subprocess-envs --run-dir {tmp_path}"
+    done = python("-c", WITH_WORKERS, method, f"algos.{name}", flags=flags, cwd=ROOT)
     assert done.returncode == 1 and steps_saved(tmp_path) == 108
     assert "RuntimeError: the simulator died" in done.stderr and 'faulty_envs.py", line' in done.stderr
 

@@ -49,7 +49,9 @@ def test_a_squashing_script_needs_bounds(name, actions, refusal):
 
 
 def test_the_pixel_script_needs_an_image(refusal):
-    assert re.search("needs an image.*not Box", refusal("dqn_per_atari", "--env-id CartPole-v1 --env-kwargs {}"))
+    assert re.search(
+        "needs one image, not Box.*dqn_per.py", refusal("dqn_per_atari", "--env-id CartPole-v1 --env-kwargs {}")
+    )
 
 
 @pytest.mark.parametrize("name", WITH_NETWORK)

@@ -119,6 +119,8 @@ def test_a_run_can_be_extended(name, tmp_path):
     [
         ("ppo", "adam", "--actor-lr"),
         ("ppo_lstm", "adam", "--lr"),
+        ("ppo_pixels", "adam", "--lr"),
+        ("dqn_per_atari", "adam", "--lr"),
         ("ddpg_per", "critic_adam", "--critic-lr"),
         ("ddpg_her", "actor_adam", "--actor-lr"),
     ],

@@ -153,7 +153,7 @@ def test_a_nan_loss_stops_before_the_weights_change(name):
     weight = torch.ones(1, requires_grad=True)
     with refused(name, "loss"):
         script(name).descend(
-            torch.optim.SGD([weight], 1.0), weight.sum() * torch.nan, *[0] * (1 if name == "ppo" else 2)
+            torch.optim.SGD([weight], 1.0), weight.sum() * torch.nan, *[0] * (1 if name in ("ppo", "ppo_pixels") else 2)
         )
     assert weight.item() == 1
 

@@ -15,7 +15,7 @@ STANDARDISING = [name for name in SCRIPTS if "Normalizer" in vars(script(name)) 
 
 
 def normalizer_of(name, size):
-    return script(name).Normalizer(np.ones(size, bool) if "dqn" in name else size)
+    return script(name).Normalizer(np.ones(size, bool) if "from_a_box" in vars(script(name)) else size)
 
 
 def feed(normalizer, values):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import toy_envs
 from helpers import (
+    NEEDS_IMAGE,
     SCRIPTS,
     SINGLE,
     SMALL,
@@ -101,14 +102,14 @@ def test_an_env_that_allows_one_instance(name, tmp_path):
     assert result["scored_on"] == "training episodes"
 
 
-@pytest.mark.parametrize("name", [name for name in SINGLE if name != "dqn_per_atari"])
+@pytest.mark.parametrize("name", [name for name in SINGLE if name not in NEEDS_IMAGE])
 @pytest.mark.parametrize(("habit", "named"), [("three numbers", r"0\..*Box"), ("minus one", r"-1.*Discrete\(5\)")])
 def test_an_observation_outside_its_space_is_named(name, habit, named, tmp_path):
     with refused(name, named):
         train(name, tmp_path, f"{short(name)} {faulty(name, habit=habit)}")
 
 
-@pytest.mark.parametrize("name", ["bootstrapped_dqn", "dqn_per_atari", "ensemble_ddpg", "sac_per"])
+@pytest.mark.parametrize("name", ["bootstrapped_dqn", "ensemble_ddpg", "sac_per", *NEEDS_IMAGE])
 def test_floats_declared_as_bytes_are_refused(name, tmp_path):
     with refused(name, "float64.*uint8"):
         train(name, tmp_path, f"{short(name)} {faulty(name, habit='floats', pixels=False)}")

@@ -35,7 +35,14 @@ def test_a_warm_start_acts_well_at_once_and_does_not_forget(name, tmp_path):
     flags += f" {faulty(name, 'Units-v0', pay=2)} --init-from {tmp_path}/first --total-timesteps 2200 --eval-every 400"
     result = train(name, tmp_path / "second", flags + " --total-timesteps 900" * (name in REPLAYING))
     assert min(point[2] for point in result["curve"]) >= 19
-    if name not in ("a2c", "ppo", "ppo_lstm", "reinforce", "sac_per"):  # which explore by drawing from the policy
+    if name not in (
+        "a2c",
+        "ppo",
+        "ppo_lstm",
+        "ppo_pixels",
+        "reinforce",
+        "sac_per",
+    ):  # which explore by drawing from the policy
         assert np.mean(logged(tmp_path / "second", "train/return")[:10]) > 15
 
 

@@ -172,7 +172,7 @@ class TwoCues(Cue):
         return {"camera": picture(shown, 12), "sensor": np.array([number], np.float32)}
 
     def step(self, action):
-        reward = 1 - abs(action[0] - self.answers[self.cue][0])
+        reward = 1 - np.abs(np.subtract(action, self.answers[self.cue])).item()
         obs, _, *rest = super().step(action)
         return obs, reward, *rest
 

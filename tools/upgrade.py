@@ -51,9 +51,9 @@ LACKED: dict[str, dict[str, Any]] = {  # what a run did, if it has no such flag 
     "apex_dqn": RAW,
     "bootstrapped_dqn": RAW,
     "cem": {"normalize_obs": False},
-    "ddpg_per": PLAIN | {"average_actor": False, "num_envs": 1},
+    "ddpg_per": PLAIN | {"average_actor": False, "num_envs": 1, "slow_episodes": 0.0},
     "dqn_per": RAW | {"action_masks": False},
-    "dqn_per_atari": {"normalize_rewards": False},
+    "dqn_per_atari": {"normalize_rewards": False, "final_lr_scale": 1.0, "precision": "fp32"},
     "ensemble_ddpg": PLAIN,
     "ppo": {"action_masks": False},
     "ppo_lstm": {"action_masks": False},
@@ -80,8 +80,6 @@ def new_settings(name: str, old: dict[str, Any]) -> dict[str, Any]:
         args.setdefault("atari_preprocessing", "ALE/" in args["env_id"] or "NoFrameskip" in args["env_id"])
     if args.get("anneal_steps") == args["total_timesteps"]:
         args["anneal_steps"] = None
-        if name == "ddpg_per" and math.isclose(args["final_lr_scale"], 1 - 0.9 * min(1, args["total_timesteps"] / 5e5)):
-            args["final_lr_scale"] = None
     if args.get("precision") == "bf16" and args["device"] == "cpu" and max(args["hidden"], default=0) >= 256:
         args["precision"] = "auto"  # format 1 recorded what auto had chosen
     return args
@@ -136,6 +134,13 @@ def new_checkpoint(name: str, old: dict[str, Any], args: dict[str, Any], spaces:
         new[part] = {key: x for key, x in new[part].items() if key != "mask" and not key.startswith("normalizer.")}
     if name == "a2c" and "critic" in old:  # it stood behind the normaliser, in a Sequential
         new["critic"] = {key.removeprefix("1."): x for key, x in old["critic"].items() if key.startswith("1.")}
+    if name == "dqn_per_atari":  # it had no vectors, and divided images by their space's limit
+        for part in new.keys() & {"model", "target"}:
+            new[part] = {key.removeprefix("net."): x for key, x in new[part].items()}
+            new[part]["conv.brightest"] = torch.tensor(1e5)
+        if "data/obs" in old.get("replay", {}):
+            empty = torch.zeros(len(old["replay"]["counts"]), 0)
+            new["replay"] = old["replay"] | {"data/obs.vector": empty, "data/next_obs.vector": empty}
     if "returns" in old:
         new["hindsight"] = dict(zip(("worst", "best"), new.pop("returns")["rewards"].tolist(), strict=True))
     if name == "dqn_per" and "data/obs" in old.get("replay", {}) and "data/next_mask" not in old["replay"]:

@@ -28,6 +28,12 @@ def is_image(space: Any) -> bool:
     return isinstance(space, Box) and len(space.shape) in ((2, 3) if space.dtype == np.uint8 else (3,))
 
 
+def is_picture(space: Any) -> bool:
+    """What dqn_per_atari.py and ppo_pixels.py convolve: also a stack of images, and a large grid of any numbers."""
+    shape = space.shape if isinstance(space, Box) else ()
+    return is_image(space) or len(shape) == 4 or (len(shape) == 2 and min(shape) >= 10)
+
+
 def misfit(space: Any, obs: Any, name: str = "obs") -> str | None:
     """How an observation does not fit its space, if it does not. Like the scripts, this takes any dtype."""
     if isinstance(space, Dict | Tuple):
@@ -39,7 +45,7 @@ def misfit(space: Any, obs: Any, name: str = "obs") -> str | None:
             if wrong := misfit(space[key], part, f"{name}[{key!r}]"):
                 return wrong
         return None
-    if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+    if not (isinstance(space, Box) or choices(space)):
         return None
     try:
         array = np.asarray(obs, float)
@@ -64,7 +70,7 @@ def count_states(space: Any) -> float:
         values = space.high.astype(float) - space.low + 1
         whole = space.dtype.kind != "f" and (values <= 100).all()
         return 10 ** min(99, np.log10(values if whole else np.full(space.shape, 8)).sum())
-    return min(1e99, math.prod(choices(space) or [math.inf]))
+    return min(1e99, math.prod(choices(space))) if choices(space) else 1e99
 
 
 def fitting_scripts(env: gym.Env) -> dict[str, str]:
@@ -72,6 +78,7 @@ def fitting_scripts(env: gym.Env) -> dict[str, str]:
     seen: Any = env.observation_space
     taken: Any = env.action_space
     try:
+        seen = Dict({key: seen[key] for key in seen if seen[key].dtype != "U"}) if isinstance(seen, Dict) else seen
         gym.spaces.flatdim(seen)
     except (ValueError, NotImplementedError):
         return {}
@@ -79,15 +86,18 @@ def fitting_scripts(env: gym.Env) -> dict[str, str]:
     joint = isinstance(taken, Discrete) or (bool(choices(taken)) and math.prod(choices(taken)) <= 100_000)
     bounded = box and bool(np.all(taken.high / 2 - taken.low / 2 < 1e8))
     goals = isinstance(seen, Dict) and all(isinstance(seen.get(key), Box) for key in ("achieved_goal", "desired_goal"))
+    pictures = sum(map(is_picture, leaves(seen)))
     fits = {
         "tabular_q": joint and math.prod(map(count_states, leaves(seen))) * math.prod(choices(taken)) <= 1e9,
         **dict.fromkeys(["cem", "reinforce", "a2c", "ppo_lstm"], joint or box),
         "ppo": box or bool(choices(taken)),
         **dict.fromkeys(["dqn_per", "bootstrapped_dqn", "apex_dqn"], joint),
-        "dqn_per_atari": joint and is_image(seen),
+        "ppo_pixels": (box or bool(choices(taken))) and pictures > 0,
+        "dqn_per_atari": joint and pictures == 1,
         **dict.fromkeys(["ddpg_per", "sac_per", "ensemble_ddpg"], bounded),
         "ddpg_her": bounded and goals and env.has_wrapper_attr("compute_reward"),
     }
-    convolving = ["sac_per"] + ["dqn_per_atari", "bootstrapped_dqn", "apex_dqn", "ensemble_ddpg"] * is_image(seen)
+    convolving = ["dqn_per_atari", "ppo_pixels", "sac_per"]
+    convolving += ["bootstrapped_dqn", "apex_dqn", "ensemble_ddpg"] * is_image(seen)
     flattening = any(map(is_image, leaves(seen)))
     return {name: "flattens the image" * (flattening and name not in convolving) for name in fits if fits[name]}
