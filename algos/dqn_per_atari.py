@@ -17,7 +17,7 @@ for an ending; every score that is reported is the raw one of a whole game. The 
     y        = r + discount * Q'(s', argmax_a Q(s', a))       double DQN; with --no-double Q' chooses too
     Q(s, a)  = V(s) + A(s, a) - mean_a A(s, a)                dueling; with --no-dueling a plain head
     Q        minimises the mean of w * loss(Q(s, a) - y)
-    priority comes from |Q(s, a) - y|
+    priority comes from |Q(s, a) - y|, and halves with each half-life of newer rows, down to a tenth
 
 The loss is squared by default, so Q learns the mean return. Huber's leans to the median, and misses a rare jackpot.
 A MultiDiscrete or MultiBinary action is one joint choice, so the network has an output for every combination.
@@ -93,9 +93,9 @@ class Args:
     env_kwargs: Json = field(default_factory=dict)  # for the env; max_episode_steps sets its time limit, and -1 is none
     eval_env_kwargs: Json = field(default_factory=dict)  # laid over those in evaluation, for held-out data
     seed: Whole = 1  # seeds the training run; evaluation has fixed seeds of its own
-    total_timesteps: Count | None = None  # env steps to train for; None is 500k, or with --resume the run's own
+    total_timesteps: Count | None = None  # env steps to train for; None is 1M, or with --resume the run's own
     run_dir: Folder | None = None  # where the run is saved; None is a new folder under ./runs
-    eval_every: Count | None = None  # steps between evaluations; None is 50k, or 10k if small
+    eval_every: Count = 50_000  # steps between evaluations
     eval_episodes: Annotated[Whole, Field(le=10**6)] = 10  # in each; 0 scores the latest training episodes
     eval_epsilon: Fraction | None = None  # the chance of a random action in them; None is 0.001 on Atari, otherwise 0
     stop_at_return: float | None = None  # stop at the first evaluation that reaches this mean return
@@ -145,7 +145,7 @@ class Args:
     min_priority: PositiveFloat = 1.0  # lap: the floor under each |error| of scaled rewards; also the Huber threshold
     resort_every: Count | None = None  # rank: updates between sorts of the heap; None is one per 1000 rows
     weight_norm: Literal["batch", "replay"] = "batch"  # divide the weights by the largest in the batch or the replay
-    half_life: Whole | None = None  # a row's chance halves with each this many newer rows, down to a tenth; not rank
+    half_life: Whole | None = None  # newer rows that halve a row's chance; 0 is off, None is 30k for proportional
 
 
 def with_defaults(args: Args, space: Any) -> Any:
@@ -153,8 +153,7 @@ def with_defaults(args: Args, space: Any) -> Any:
     atari = is_atari(args.env_id) if args.atari_preprocessing is None else args.atari_preprocessing
     small = min(to_arrays(space, space.sample())["image"].shape[1:]) < 36
     defaults: dict[str, Any] = {
-        "total_timesteps": 500_000,
-        "eval_every": 10_000 if small else 50_000,
+        "total_timesteps": 1_000_000,
         "checkpoint_every": 200_000 if small else 50_000,
         "hidden": (128,) if small else (512,),
         "lr": 1e-3 if small else 3e-4,
@@ -166,6 +165,7 @@ def with_defaults(args: Args, space: Any) -> Any:
         "loss": "huber" if args.replay == "lap" else "mse",
         "alpha": 0.2 if args.replay == "proportional" else DEFAULT_ALPHA[args.replay],
         "beta": DEFAULT_BETA[args.replay],
+        "half_life": 30_000 if args.replay == "proportional" else 0,
     }
     return replace(args, **{name: value for name, value in defaults.items() if vars(args)[name] is None})
 
