@@ -32,12 +32,12 @@ import torch
 import tyro
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
-from algos import ddpg_per, dqn_per, ppo, ppo_lstm
+from algos import ddpg_per, dqn_per, dqn_per_atari, ppo, ppo_lstm, ppo_pixels
 from common import Replay
 from tools.parts.provenance import commit, cpu
 
 Side = Callable[[], float]  # does one round's work and returns its steps per second
-Comparison = Literal["ddpg", "td3", "dqn", "ppo", "lstm", "replay", "scaling"]
+Comparison = Literal["ddpg", "td3", "dqn", "ppo", "lstm", "dqn-atari", "ppo-atari", "replay", "scaling"]
 SAMPLERS = ("proportional", "lap", "rank")
 ROW = {"obs": 17, "action": 6, "reward": 1, "discount": 1, "next_obs": 17}  # float32 widths, as for Walker2d
 
@@ -94,9 +94,7 @@ def actor_critic_sides(name: str) -> dict[str, Side]:
     plain |= dict.fromkeys(["layer_norm", "actor_norm", "average_actor", "normalize_obs", "normalize_rewards"], False)
     plain |= {"num_critics": 1, "policy_delay": 1, "target_noise": 0.0} if name == "DDPG" else {}
     sides = {"Stable-Baselines3": peer("stable_baselines3", name, **shared)}
-    sides["plainrl, float32"] = ours(ddpg_per, precision="fp32", **shared, **plain)
-    if torch.cpu._is_avx512_bf16_supported():
-        sides["plainrl, bfloat16"] = ours(ddpg_per, precision="bf16", **shared, **plain)
+    sides |= in_each_precision(ddpg_per, **shared, **plain)
     if name == "DDPG" and importlib.util.find_spec("sbx"):
         sides["SBX"] = peer("sbx", name, **shared)
     if name == "TD3":  # not like for like: this is the rate that the time to a good score rests on
@@ -144,6 +142,46 @@ def lstm_sides() -> dict[str, Side]:
         return 8192 / (time.perf_counter() - started)
 
     return {"sb3-contrib": theirs, "plainrl, float32": ours(ppo_lstm, 2048, 8192, env_id="CartPole-v1")}
+
+
+def atari_peer(name: str, envs: int, warm_up: int, steps: int, **settings: Any) -> Side:
+    def side() -> float:
+        import stable_baselines3
+        from stable_baselines3.common.env_util import make_atari_env
+        from stable_baselines3.common.vec_env import VecFrameStack
+
+        importlib.import_module("ale_py")  # which registers its games
+        env = VecFrameStack(make_atari_env("PongNoFrameskip-v4", envs), 4)
+        model = getattr(stable_baselines3, name)("CnnPolicy", env, device="cpu", seed=1, **settings)
+        model.learn(warm_up)
+        started = time.perf_counter()
+        model.learn(steps, reset_num_timesteps=False)
+        return steps / (time.perf_counter() - started)
+
+    return side
+
+
+def in_each_precision(script: Any, **settings: Any) -> dict[str, Side]:
+    names = {"fp32": "float32"} | ({"bf16": "bfloat16"} if torch.cpu._is_avx512_bf16_supported() else {})
+    return {f"plainrl, {name}": ours(script, precision=flag, **settings) for flag, name in names.items()}
+
+
+def dqn_atari_sides() -> dict[str, Side]:
+    """Pong, the Nature network, plain DQN, batches of 32, an update every 4 steps. Ours alone prioritizes."""
+    shared: dict[str, Any] = {"warm_up": 200, "steps": 800, "learning_starts": 100, "batch_size": 32}
+    shared |= {"buffer_size": 10_000}
+    plain = {"double": False, "dueling": False, "layer_norm": False, "n_step": 1, "train_every": 4, "epsilon_steps": 1}
+    theirs = atari_peer("DQN", 1, train_freq=4, exploration_initial_eps=0.05, **shared)
+    own = in_each_precision(dqn_per_atari, env_id="PongNoFrameskip-v4", **shared, **plain)
+    return {"Stable-Baselines3": theirs} | own
+
+
+def ppo_atari_sides() -> dict[str, Side]:
+    """Pong, 8 envs, the Nature network with linear heads, rollouts of 1,024, 4 epochs of batches of 256."""
+    shared: dict[str, Any] = {"warm_up": 1024, "steps": 1024, "batch_size": 256}
+    theirs = atari_peer("PPO", 8, n_steps=128, n_epochs=4, **shared)
+    own = in_each_precision(ppo_pixels, env_id="PongNoFrameskip-v4", num_envs=8, epochs=4, hidden=(), **shared)
+    return {"Stable-Baselines3": theirs} | own
 
 
 def rows_of(count: int) -> dict[str, Any]:
@@ -214,7 +252,7 @@ def compare(name: str, sides: dict[str, Side], rounds: int) -> dict[str, list[fl
     for label, own in rates.items():
         ratio = np.divide(own, next(iter(rates.values())))
         spread = f"{np.median(ratio):.2f}x ({ratio.min():.2f} to {ratio.max():.2f})"
-        print(f"{name:7}{label:30}{np.median(own):8.0f} steps/s  {spread}", flush=True)
+        print(f"{name:10}{label:30}{np.median(own):8.0f} steps/s  {spread}", flush=True)
     return rates
 
 
@@ -232,6 +270,8 @@ def main(args: Args) -> None:
         "dqn": dqn_sides,
         "ppo": ppo_sides,
         "lstm": lstm_sides,
+        "dqn-atari": dqn_atari_sides,
+        "ppo-atari": ppo_atari_sides,
         "replay": lambda: (
             {"cpprb": cpprb_replay(args.rows)}
             | {f"plainrl, {sampler}": our_replay(full_replay(sampler, args.rows)) for sampler in SAMPLERS}
