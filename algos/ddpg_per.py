@@ -14,6 +14,7 @@ drawn by priority with importance weights w, and with ' marking a slowly followi
     actor    maximises the mean of Q_1(s, mu(s)); an average of its recent weights is what gets evaluated
     priority comes from max_i |Q_i(s, a) - y|, the worse critic's error, over the recent mean of that;
              it halves with each half-life of newer rows, down to a tenth
+    noise    is Gaussian, but in a quarter of the episodes it drifts, which is what finds a sparse reward
 
 DDPG: Lillicrap et al. 2016, arXiv:1509.02971. TD3: Fujimoto et al. 2018, arXiv:1802.09477.
 PER: Schaul et al. 2016, arXiv:1511.05952. LAP: Fujimoto et al. 2020, arXiv:2007.06049.
@@ -140,7 +141,7 @@ class Args:
     buffer_size: Count = 1_000_000  # rows kept
     alpha: Fraction | None = None  # strength of prioritizing; None is 0.6 for proportional, 0.7 rank, 0.4 lap
     beta: Fraction | None = None  # first exponent of the importance weights; None is 0.4 for proportional, 0.5 rank
-    loss: Literal["mse", "huber"] | None = None  # of the TD errors; None is huber for lap, otherwise mse
+    loss: Literal["mse", "huber"] = "mse"  # of the TD errors; huber, which is usual with lap, ignores a rare reward
     priority_eps: NonNegativeFloat = 1e-6  # proportional: added to each |error|
     min_priority: PositiveFloat | None = None  # lap's floor and the Huber threshold; None is the recent mean error
     relative_errors: Switch = None  # that is in mean errors, not the env's units; None is on unless it is given
@@ -160,7 +161,6 @@ def with_defaults(args: Args) -> Any:
         "saturation_penalty": 0.001 if args.normalize_rewards else 0.1,
         "alpha": DEFAULT_ALPHA[args.replay],
         "beta": DEFAULT_BETA[args.replay],
-        "loss": "huber" if args.replay == "lap" else "mse",
         "min_priority": 1.0,
         "relative_errors": args.min_priority is None,
         "half_life": 1_750 * period if args.replay == "lap" else 0,
@@ -271,10 +271,12 @@ class Scales(nn.Module):
             fade = 1 - 4 / (count + 100)  # to a sixteenth, each time that the run doubles in length
             self.of_returns.numpy()[:] = count + 1, *sorted([peak, *(fade * old for old in peaks)])[1:]
 
-    def reward(self) -> float:
+    def peak(self) -> float:
         so_far = max((peak for _, peak, _ in self.under_way.values()), default=0.0)  # until an episode has ended
-        peak = min(filter(None, self.of_returns.tolist()[1:]), default=so_far)
-        return peak / 4 if peak and self.args.normalize_rewards else 1.0
+        return min(filter(None, self.of_returns.tolist()[1:]), default=so_far)
+
+    def reward(self) -> float:
+        return (self.peak() / 4 or 1.0) if self.args.normalize_rewards else 1.0
 
     def scaled(self, rewards: np.ndarray) -> np.ndarray:
         """Not shifted, as a shift would reward or punish surviving. Only what is ten times that peak is clipped."""
@@ -450,8 +452,9 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                 latest[index] = next_obs
                 run.count_step(reward, done[index], info, index)
 
-            # Learn: the critics at every update; the actor and the targets at every `policy_delay`-th.
-            if rounds and step >= args.learning_starts and len(replay):
+            # Learn: the critics at every update; the actor and the targets at every `policy_delay`-th. Until a
+            # reward comes, the actor would only climb the critic's accidents, to a limit where noise finds nothing.
+            if rounds and step >= args.learning_starts and len(replay) and scales.peak():
                 actor_lr, critic_lr = step_sizes(step, args)
                 critic_adam.param_groups[0]["weight_decay"] = args.weight_decay * scales.error() ** 2  # as the loss is
                 first = (step // args.train_every - rounds + 1) * args.updates_per_train

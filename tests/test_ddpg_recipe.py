@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import (
     ROOT,
+    SMALL,
     SQUASHING,
     checkpoint,
     logged,
@@ -20,8 +21,10 @@ from helpers import (
     short,
     toy,
     train,
+    train_on,
 )
 from torch.nn.utils import parameters_to_vector
+from toy_envs import Track
 
 from algos import ddpg_per
 
@@ -115,6 +118,12 @@ def test_slow_episodes_make_one_step_rows(tmp_path):
     flags = f"{toy('ddpg_per', 'Count-v0')} --slow-episodes 1 --gamma 0.5"
     train("ddpg_per", tmp_path, f"{short('ddpg_per')} {flags}")
     assert set(replay_rows(tmp_path)) == {(0, 1, 1, 0.5), (1, 2, 1, 0.5), (2, 3, 1, 0.5)}
+
+
+@pytest.mark.parametrize("pay", [0, 1e-6])
+def test_nothing_is_learned_until_a_reward_has_come(pay, tmp_path):
+    train_on("ddpg_per", tmp_path, lambda: Track(pay), f"{SMALL['ddpg_per']} --total-timesteps 200")
+    assert bool(checkpoint(tmp_path)["actor_adam"]["state"]) == bool(pay)
 
 
 @pytest.mark.parametrize(("flags", "found"), [("", True), ("--slow-episodes 0", False)])
