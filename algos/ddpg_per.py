@@ -147,8 +147,7 @@ class Args:
     relative_errors: Switch = None  # that is in mean errors, not the env's units; None is on unless it is given
     resort_every: Count | None = None  # rank: updates between sorts of the heap; None is one per 1000 rows
     weight_norm: Literal["batch", "replay"] = "batch"  # divide the weights by the largest in the batch or the replay
-    # Newer rows that halve a row's chance; 0 is off; not for rank. None, for lap, is 7000 to 28000 by --num-envs
-    half_life: Whole | None = None
+    half_life: Whole | None = None  # newer rows that halve a row's chance; 0 is off; None is 7k to 28k for lap, by envs
 
 
 def with_defaults(args: Args) -> Any:
@@ -279,8 +278,8 @@ class Scales(nn.Module):
         return (self.peak() / 4 or 1.0) if self.args.normalize_rewards else 1.0
 
     def scaled(self, rewards: np.ndarray) -> np.ndarray:
-        """Not shifted, as a shift would reward or punish surviving. Only what is ten times that peak is clipped."""
-        return (rewards / self.reward()).clip(-40, 40) if self.args.normalize_rewards else rewards
+        """Not shifted, as a shift would reward or punish surviving. Only what is three times that peak is clipped."""
+        return (rewards / self.reward()).clip(-12, 12) if self.args.normalize_rewards else rewards
 
     def observe_error(self, error: float) -> None:
         count, mean = self.of_errors.tolist()

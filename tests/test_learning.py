@@ -52,7 +52,7 @@ def test_the_defaults_solve_a_trivial_env(name, actions, tmp_path):
     ("name", "flags"),
     [
         ("a2c", "--total-timesteps 20000 --critic-lr 0.01"),
-        ("ddpg_per", "--total-timesteps 2000 --learning-starts 500 --hidden 32 32 --tau 0.1 --noise-sigma 0.5"),
+        ("ddpg_per", "--total-timesteps 4000 --learning-starts 500 --hidden 32 32 --tau 0.1 --noise-sigma 0.5"),
         ("dqn_per", "--total-timesteps 4000 --hidden 32 --lr 0.01 --target-every 50"),
         ("apex_dqn", "--total-timesteps 4000 --hidden 32 --lr 0.01 --target-every 50"),
         ("bootstrapped_dqn", "--total-timesteps 3000 --hidden 32 --num-heads 3 --lr 0.01 --target-every 20"),

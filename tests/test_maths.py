@@ -92,8 +92,9 @@ def test_gradients_are_clipped_by_their_joint_norm(limit, expected):
 @pytest.mark.parametrize("theta", [0.15, 1.0])
 def test_noise_has_the_spread_and_memory_of_its_formula(theta):
     rng, noise = np.random.default_rng(0), np.zeros((20_000, 2))
+    args = ddpg_per.Args(noise="ou" if theta < 1 else "gaussian")
     for _ in range(50):
-        last, noise = noise, ddpg_per.next_noise(noise, ddpg_per.Args(noise="ou" if theta < 1 else "gaussian"), rng)
+        last, noise = noise, ddpg_per.next_noise(noise, False, args, rng)
     assert noise.std() == pytest.approx(0.2 / math.sqrt(1 - (1 - theta) ** 2), rel=0.02)
     assert np.corrcoef(last[:, 0], noise[:, 0])[0, 1] == pytest.approx(1 - theta, abs=0.03)
     assert np.corrcoef(*noise.T)[0, 1] == pytest.approx(0, abs=0.03)
