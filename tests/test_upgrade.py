@@ -79,6 +79,16 @@ def test_an_upgraded_run_goes_on_with_its_own_state(fixture, tmp_path):
     assert all(value == off[key] if key in off else not value for key, value in added.items())  # as it was
 
 
+@pytest.mark.parametrize("name", sorted(path.name for path in (FIXTURES / "0.2.0").iterdir()))
+def test_a_folder_in_todays_format_acts_the_same_and_goes_on(name, tmp_path):
+    folder, _ = copied(f"0.2.0/{name}", tmp_path)
+    assert not upgrade.is_old(folder)
+    expected = json.loads((folder / "actions.json").read_text())
+    np.testing.assert_allclose(actions_taken(name, folder), expected, atol=1e-4)
+    if hasattr(script(name).Args, "resume"):
+        assert train(name, folder, "--resume --total-timesteps 400")["steps"] >= 400
+
+
 @pytest.mark.parametrize("name", ["ddpg_per", "dqn_per", "ppo"])
 def test_rewards_are_divided_by_what_they_were(name, tmp_path):
     folder, _ = copied(f"d72a444/{name}", tmp_path)
