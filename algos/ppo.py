@@ -497,15 +497,19 @@ def serve(pipe: Any, other_end: Any, settings: dict[str, Any], get_env_fn: Calla
     other_end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     args = Args(**settings)
-    with make_env(args, get_env_fn()) as env, suppress(EOFError, BrokenPipeError):
+    with make_env(args, get_env_fn()) as env:
         while True:
-            action, seed = pipe.recv()
+            try:
+                action, seed = pipe.recv()
+            except (EOFError, ConnectionError):
+                return
             if seed is not None:  # or forked workers would all draw the same numbers from the global generators
                 random.seed(seed)
                 np.random.seed(seed)
             obs, *rest, info = env.reset(seed=seed) if action is None else env.step(action)
             numbers = {name: x for name, x in info.items() if np.isscalar(x)}  # the rest may not survive pickling
-            pipe.send((obs, *rest, numbers | {"action_mask": find_mask(args, env, obs, info)}))
+            with suppress(ConnectionError):
+                pipe.send((obs, *rest, numbers | {"action_mask": find_mask(args, env, obs, info)}))
 
 
 class Policy:

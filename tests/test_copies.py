@@ -99,7 +99,7 @@ def test_the_actor_can_be_a_sequential(name, old, outputs, tmp_path):
 
 def test_a_field_of_ones_own_reaches_the_replay(tmp_path):
     copy = edited(
-        "ddpg_per", tmp_path, ("truncated or warming_up)", "truncated or warming_up, cost=10 * latest[index][0])")
+        "ddpg_per", tmp_path, ("truncated or off_course)", "truncated or off_course, cost=10 * latest[index][0])")
     )
     train_copy(copy, "ddpg_per", tmp_path / "run", toy("ddpg_per", "Count-v0"))
     replay = checkpoint(tmp_path / "run")["replay"]

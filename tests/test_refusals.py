@@ -50,7 +50,7 @@ def test_a_squashing_script_needs_bounds(name, actions, refusal):
 
 def test_the_pixel_script_needs_an_image(refusal):
     assert re.search(
-        "needs one image, not Box.*dqn_per.py", refusal("dqn_per_atari", "--env-id CartPole-v1 --env-kwargs {}")
+        "needs one image, not Box.*dqn.per.py", refusal("dqn_per_atari", "--env-id CartPole-v1 --env-kwargs {}")
     )
 
 

@@ -97,7 +97,9 @@ def test_the_return_scale_is_a_quarter_of_the_third_highest_peak(name):
     for reward in (-1e6, 0, 0, 1e5):
         scales.observe(reward, True)
     assert scales.reward() == pytest.approx(2 * (1 - 4 / 101) * (1 - 4 / 102))
-    assert scales.scaled(np.array([-1e6, 8])) == pytest.approx([-12 if name == "ddpg_per" else -40, 8 / scales.reward()])
+    assert scales.scaled(np.array([-1e6, 8])) == pytest.approx(
+        [-12 if name == "ddpg_per" else -40, 8 / scales.reward()]
+    )
     for _ in range(10_000):
         scales.observe(0.5, True)
     assert scales.reward() == pytest.approx(0.5 / 4, rel=0.01)
