@@ -240,3 +240,20 @@ def test_a_users_text_stays_text(text, tmp_path, capsys, monkeypatch):
     rows = [re.split(r"(?<!\\)\|", line) for line in capsys.readouterr().out.split("\n\n")[0].splitlines()]
     assert len({len(row) for row in rows}) == 1 and (tmp_path / "curves-pooled.png").exists()
     assert f" --replay {text} " in [re.sub(r"\\([|$])", r"\1", row[3]) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("other", "script", "shown"),
+    [
+        ("--env-id A --hidden 8 8", "toy", "python algos/toy.py --env-id A --hidden 8 8 --seed S"),
+        ("--env-id A --hidden 8 4", "toy", "python algos/toy.py --env-id A ... --seed S"),
+        ("--hidden 8 8 --env-id A --no-double", "other", "python SCRIPT --env-id A --hidden 8 8 ... --seed S"),
+    ],
+)
+def test_a_tables_command_has_what_its_runs_share(other, script, shown):
+    runs = [
+        {"script": name, "command": f"python algos/{name}.py {flags} --seed {seed}", "seed": seed}
+        for name, flags, seed in [("toy", "--env-id A --hidden 8 8", 10), (script, other, 9)]
+    ]
+    runs = [run | {"commit": "abc", "cpu": "Z80"} for run in runs]
+    assert tables.method(runs) == f"`{shown}` for S = 9, 10, at commit abc; CPU Z80."

@@ -56,7 +56,6 @@ from tools.parts.tables import (
     scores_list,
     scores_table,
     study_block,
-    time_to_walk_table,
 )
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -93,7 +92,6 @@ BLOCKS: dict[str, Callable[..., str]] = {
     "compared": lambda runs: differences_table(runs) + "\n\n" + method(runs),
     "differences-mse": lambda runs: differences_table(runs, "uniform-mse"),
     "ingredients": lambda runs: ingredients_table(runs) + "\n\n" + method(runs),
-    "time-to-walk": time_to_walk_table,
     "ratios": ratios_table,
     "scaling": scaling_table,
     "capacity": capacity_tables,

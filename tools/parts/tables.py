@@ -2,8 +2,10 @@
 
 import math
 import re
+import shlex
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,6 @@ from tools.parts.stats import difference, interquartile_mean, interval, pooled
 
 Scales = dict[str, Sequence[float]]  # by task: a random policy's score, and the reference
 Arms = dict[str, dict[str, Any]]  # by variant: what `pool` gives
-TD3_STEPS_TO_4000 = 365_000  # on Walker2d: the median of the ten curves in the TD3 authors' repository
 
 
 def number(value: float) -> str:
@@ -35,14 +36,24 @@ def folded(summary: str, text: str) -> str:
 
 
 def method(runs: list[Run]) -> str:
-    """Each row's command and seeds, and where they ran."""
-    lines = []
-    for group in grouped(runs).values():
-        command = re.sub(r" --seed \d+", "", group[0]["command"])
-        lines.append(f"{command} --seed S  # S: {' '.join(str(run['seed']) for run in group)}")
+    """One line: the command, with ... for the flags that not all runs share; the seeds; and where they ran."""
+    commands = [shlex.split(run["command"]) for run in runs]
+    first, *others = [flags_of(command) for command in commands]
+    shared = [flag for flag in first if all(flag in flags for flags in others)]
+    program = commands[0][:2] if len({run["script"] for run in runs}) == 1 else ["python", "SCRIPT"]
+    differing = ["..."] * any(len(flags) > len(shared) for flags in (first, *others))
+    command = shlex.join([*program, *(word for flag in shared for word in flag), *differing, "--seed", "S"])
+    seeds = sorted({run["seed"] for run in runs})
+    listed = f"{seeds[0]} to {seeds[-1]}" if 2 < len(seeds) == seeds[-1] - seeds[0] + 1 else ", ".join(map(str, seeds))
     commits = ", ".join(sorted({run["commit"] for run in runs}))
     cpus = "; or ".join(sorted({run["cpu"] for run in runs}))  # each has commas of its own
-    return folded(f"Commit {commits}; CPU {cpus}", "\n".join(["```", *lines, "```"]))
+    return f"`{command}` for S = {listed}, at commit {commits}; CPU {cpus}."
+
+
+def flags_of(command: list[str]) -> list[list[str]]:
+    """Each flag with its values, but for the seed."""
+    starts = [index for index, word in enumerate(command) if word.startswith("--")]
+    return [command[start:end] for start, end in pairwise([*starts, len(command)]) if command[start] != "--seed"]
 
 
 def absent(group: list[Run], runs: list[Run]) -> list[str]:
@@ -158,7 +169,7 @@ def pooled_table(studies: dict[str, Arms], against: str) -> str:
 
 
 def study_block(runs: list[Run], scales: Scales) -> str:
-    """The pooled table; and folded under it, each task's own figures and the commands."""
+    """The pooled table; each task's own figures, folded under it; and the command."""
     groups, rows = grouped(runs), []
     for (task, script, variant), group in groups.items():
         own, uniform = scaled_means(group, scales), scaled_means(groups[task, script, "uniform"], scales)
@@ -249,17 +260,3 @@ def cliffwalk_table(found: dict[str, Any]) -> str:
         rows.append([point["states"], f"{point['rows']:,}", *cells, f"{gain:.1f}"])
     header = "|".join(["States|Rows", *map(str.capitalize, medians), "Uniform over proportional"])
     return table(header, rows) + "\n\n" + speed_method(found)
-
-
-def time_to_walk_table(runs: list[Run], speed: dict[str, Any]) -> str:
-    """Our runs' own clocks, and their steps at the rate that was measured turn about with the peer's."""
-    steps, clocked = np.median([first_crossing(run, 4000) for run in runs], axis=0)
-    rates = {label: np.median(rates) for label, rates in speed["rates"]["td3"].items()}
-    theirs = TD3_STEPS_TO_4000 / rates["Stable-Baselines3"]
-    sides = [
-        ("Stable-Baselines3's TD3: an estimate, at its measured rate", TD3_STEPS_TO_4000, theirs),
-        (f"`ddpg_per.py`: the median of {len(runs)} seeds, by their own clocks", steps, clocked),
-        ("`ddpg_per.py`: an estimate, those steps at its measured rate", steps, steps / rates["plainrl, its defaults"]),
-    ]
-    rows = [[name, number(steps), number(seconds / 60), f"{theirs / seconds:.1f}"] for name, steps, seconds in sides]
-    return table("To the first evaluation of 4,000|Steps|Minutes|Times quicker", rows)
