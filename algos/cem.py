@@ -87,7 +87,8 @@ class Normalizer(nn.Module):
 
     def observe(self, rows: np.ndarray) -> None:
         count, mean, variance, was_far = self.moments.numpy()  # views, changed in place
-        reach = np.where(variance > 0, 10 * np.sqrt(variance), np.inf)  # a wild reading counts as only this far off
+        usual = np.sqrt(variance) if count.any() else np.quantile(np.abs(rows), 0.9, axis=0)
+        reach = np.where(usual > 0, 10 * usual, np.inf)  # a wild reading counts as only this far off
         deviation = (rows - mean).clip(-reach, reach)
         far = (np.abs(deviation) == reach).all(axis=0)
         count /= 1 + far * was_far  # far off twice running: the env has changed, so the past loses weight

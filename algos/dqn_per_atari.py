@@ -25,8 +25,8 @@ A MultiDiscrete or MultiBinary action is one joint choice, so the network has an
 DQN: Mnih et al. 2015, Nature 518. Double: van Hasselt et al. 2016, arXiv:1509.06461.
 Dueling: Wang et al. 2016, arXiv:1511.06581. PER: Schaul et al. 2016, arXiv:1511.05952.
 MinAtar: Young and Tian 2019, arXiv:1903.03176. Nature DQN's own settings are at the end of this file.
-Unlike the papers: Adam with a falling step size, LayerNorm, fewer and larger updates, and mild priorities as in Beyond
-the Rainbow, arXiv:2411.03820; V and A share all hidden layers; and FIRE is pressed at the start of each life.
+Unlike the papers: centred images, LayerNorm, Adam with a falling step size, fewer and larger updates, and mild
+priorities as in Beyond the Rainbow, arXiv:2411.03820; V and A share all hidden layers; FIRE begins each life.
 The n-step returns are not corrected for the policy having changed. A step is four emulator frames.
 --resume is exact on a CPU with one env and a saved replay, except on MinAtar, whose sticky action outlives a reset.
 With several envs the episodes in flight restart.
@@ -115,6 +115,7 @@ class Args:
     dueling: bool = True  # split Q into the state's value and each action's advantage
     layer_norm: bool = True  # LayerNorm in those layers, which keeps Q from running away
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # of all layers but the last; auto is bf16 on CPUs with it
+    normalize_images: bool = True  # take away the mean image and scale the rest; otherwise divide by the space's limit
     normalize_rewards: bool = True  # divide rewards by the root mean square of those that are not 0
 
     # DQN and double DQN
@@ -173,10 +174,32 @@ def with_defaults(args: Args, space: Any) -> Any:
 # ---- The network, and the units that it works in
 
 
+class ImageNormalizer(nn.Module):
+    """Takes away the mean image, and divides by the spread of what is left. A ball is otherwise lost on its court."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.background = nn.Buffer(torch.zeros(1, *shape).to(memory_format=torch.channels_last))
+        self.moments = nn.Buffer(torch.zeros(2))  # count, variance
+
+    def observe(self, image: np.ndarray) -> None:
+        count, variance = self.moments.tolist()
+        deviation = torch.from_numpy(image).to(self.background) - self.background
+        square = deviation.square().mean().item()
+        counted = min(square, 100 * variance or math.inf)  # a wild image counts as only ten spreads off
+        self.background += deviation * math.sqrt(counted / (square or 1)) / (count + 1)
+        self.moments[0] += 1
+        self.moments[1] += (counted * count / (count + 1) - variance) / (count + 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        gain = self.moments[1].rsqrt().where(self.moments[1] > 0, 0)
+        return images.sub_(self.background.to(images.dtype)).mul_(gain)
+
+
 class ConvNet(nn.Module):
     """From images (batch, channels, height, width) to `size` features: the Nature DQN's layers, or MinAtar's one."""
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: Any, normalize: bool) -> None:
         super().__init__()
         _, channels, height, width = as_images(space, space.low).shape
         if min(height, width) >= 36:
@@ -185,11 +208,12 @@ class ConvNet(nn.Module):
             layers = [nn.Conv2d(channels, 16, min(3, height, width))]
         self.layers = nn.ModuleList(layers)
         self.limit = float(space.high.max()) if 1 < space.high.max() < 1e5 else 1.0  # a larger one means none
-        self.brightest = nn.Buffer(torch.tensor(self.limit / 255))  # so far: MiniGrid's 10, where its limit is 255
+        self.normalizer: Any = ImageNormalizer((channels, height, width)) if normalize else None
         self.size = self(torch.zeros(1, channels, height, width), torch.float32).numel()
 
     def forward(self, images: Tensor, dtype: torch.dtype) -> Tensor:
-        x = images.to(dtype, copy=True, memory_format=torch.channels_last).div_(self.brightest.clamp(max=self.limit))
+        x = images.to(dtype, copy=True, memory_format=torch.channels_last)
+        x = self.normalizer(x) if self.normalizer else x.div_(self.limit)
         for layer in self.layers:
             x = layer(x).relu_()
         return x.flatten(1)
@@ -203,7 +227,7 @@ class QNetwork(nn.Module):
         native = args.device == "cpu" and torch.cpu._is_avx512_bf16_supported()  # elsewhere bfloat16 is slower
         self.bf16 = args.precision == "bf16" or (args.precision == "auto" and native)
         self.dueling = args.dueling
-        self.conv = ConvNet(image := image_space(env.observation_space))
+        self.conv = ConvNet(image := image_space(env.observation_space), args.normalize_images)
         self.vector_size = flatdim(env.observation_space) - flatdim(image)
         outputs = math.prod(choices(env.action_space)) + args.dueling  # V is the extra one
         sizes = [self.conv.size + self.vector_size, *args.hidden, outputs]
@@ -391,7 +415,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         policy = Policy(args, envs[0])
         q = policy.q
         target_q = copy.deepcopy(q)
-        target_q.conv.brightest = q.conv.brightest  # one unit for both
+        target_q.conv.normalizer = q.conv.normalizer  # one unit for both
         adam = torch.optim.Adam(q.parameters(), eps=1e-5, fused=True)
         replay = make_replay(args, envs[0], rng)
         scales = Scales(args)
@@ -428,7 +452,8 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                     transitions = {name.removesuffix(".image"): x for name, x in window.take().items()}
                     replay.add(**transitions)
                     policy.normalizer.observe(transitions["obs.vector"])
-                    q.conv.brightest.clamp_(min=max(float(abs(transitions[x]).max()) for x in ("obs", "next_obs")))
+                    if args.normalize_images:
+                        q.conv.normalizer.observe(transitions["obs"][-1])
                 latest[index] = next_obs
 
             # Learn. One step of many envs can pass several periods, and each is owed its updates.
@@ -463,7 +488,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
 
 SCRIPT = Path(__file__).stem
 FORMAT = 2  # of the run's folder
-SHAPING = ["hidden", "layer_norm", "dueling", "normalize_rewards"]
+SHAPING = ["hidden", "layer_norm", "dueling", "normalize_images", "normalize_rewards"]
 notice = cache(lambda text: tqdm.write(f"note: {text}", sys.stderr))  # gives each one once
 
 
@@ -916,7 +941,7 @@ RECIPES = {
     "nature": """--env-id BreakoutNoFrameskip-v4 --total-timesteps 5e7 --no-double --no-dueling --n-step 1 --lr 1e-4
         --replay uniform --target-every 4e4 --learning-starts 5e4 --epsilon-end 0.1 --epsilon-steps 1e6
         --eval-epsilon 0.05 --no-layer-norm --final-lr-scale 1 --train-every 4 --batch-size 32 --loss huber
-        --precision fp32""",
+        --no-normalize-images --precision fp32""",
 }
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ are prepared as in dqn_per_atari.py, and every score that is reported is the raw
     actor   maximises the mean of min(ratio * A_t, clip(ratio, 1 - c, 1 + c) * A_t) + entropy_coef * entropy
     critic  minimises the mean of value_coef * (V(s_t) - (A_t + V_old(s_t)))^2
 
-PPO: Schulman et al. 2017, arXiv:1707.06347. Beyond the paper: ppo.py's additions, and LayerNorm in the encoder.
+PPO: Schulman et al. 2017, arXiv:1707.06347. Beyond the paper: ppo.py's additions, centred images and LayerNorm.
 The policy takes observations as `make_env` gives them, stacked. --resume restarts the episodes and rollout in flight.
 """
 
@@ -136,6 +136,28 @@ def with_defaults(args: Args, space: Any) -> Any:
 LOG_SQRT_2PI = math.log(2 * math.pi) / 2
 
 
+class ImageNormalizer(nn.Module):
+    """Takes away the mean image, and divides by the spread of what is left. A ball is otherwise lost on its court."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.background = nn.Buffer(torch.zeros(1, *shape).to(memory_format=torch.channels_last))
+        self.moments = nn.Buffer(torch.zeros(2))  # count, variance
+
+    def observe(self, image: np.ndarray) -> None:
+        count, variance = self.moments.tolist()
+        deviation = torch.from_numpy(image).to(self.background) - self.background
+        square = deviation.square().mean().item()
+        counted = min(square, 100 * variance or math.inf)  # a wild image counts as only ten spreads off
+        self.background += deviation * math.sqrt(counted / (square or 1)) / (count + 1)
+        self.moments[0] += 1
+        self.moments[1] += (counted * count / (count + 1) - variance) / (count + 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        gain = self.moments[1].rsqrt().where(self.moments[1] > 0, 0)
+        return images.sub_(self.background.to(images.dtype)).mul_(gain)
+
+
 class ConvNet(nn.Module):
     """From images (batch, channels, height, width) to features: the Nature DQN's layers, or MinAtar's one."""
 
@@ -149,21 +171,16 @@ class ConvNet(nn.Module):
         self.layers = nn.Sequential(*(module for layer in layers for module in (layer, nn.ReLU())), nn.Flatten())
         self.layers.append(nn.Linear(self.layers(torch.zeros(1, *shape)).numel(), args.image_features))
         self.norm = nn.LayerNorm(args.image_features)
-        self.brightest = nn.Buffer(torch.tensor(1e-30))
+        self.normalizer = ImageNormalizer(shape)
         native = args.device == "cpu" and torch.cpu._is_avx512_bf16_supported()  # elsewhere bfloat16 is slower
         self.bf16 = args.precision == "bf16" or (args.precision == "auto" and native)
-
-    def observe(self, images: np.ndarray) -> None:
-        """The space's limit is no guide: MiniGrid's is 255, for codes up to 10. A glitch can only double this one."""
-        if (seen := float(np.abs(images).max())) > (known := self.brightest.item()):
-            self.brightest.fill_(min(seen, 2 * known) if known > 1e-29 else seen)
 
     def forward(self, images: Tensor) -> Tensor:
         """It learns in bfloat16, on float32 weights, and acts in float32."""
         bf16 = self.bf16 and not torch.is_inference_mode_enabled()
         x = images.to(torch.bfloat16 if bf16 else torch.float32, copy=True, memory_format=torch.channels_last)
         with torch.autocast(x.device.type, torch.bfloat16, enabled=bf16):
-            x = self.layers(x.div_(self.brightest).clamp_(-10, 10))
+            x = self.layers(self.normalizer(x))
         return self.norm(x.float()).relu()
 
 
@@ -679,7 +696,7 @@ class Policy:
         *images, vector = map(np.stack, zip(*latest, strict=True))
         if observing:
             for conv, x in zip(self.nets.convs, images, strict=True):
-                conv.observe(x)
+                conv.normalizer.observe(x[0])  # one env's are enough
         if observing and self.args.normalize_obs:
             self.normalizer.observe(vector)
         return [*images, self.normalizer(vector)]

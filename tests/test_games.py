@@ -78,13 +78,11 @@ def test_channels_come_first(shape, expected):
     assert atari.to_input(Box(0, 255, shape, np.uint8), np.zeros(shape, np.uint8)).shape == expected
 
 
-@pytest.mark.parametrize(("brightest", "expected"), [(100, 0.5), (250, 0.25)])
-def test_bytes_are_scaled_by_the_brightest_so_far_up_to_their_limit(brightest, expected):
-    net = atari.ConvNet(Box(0, 200, (1, 1, 1), np.uint8))
-    net.brightest.fill_(brightest)
+def test_images_that_are_not_normalised_are_divided_by_their_limit():
+    net = atari.ConvNet(Box(0, 200, (1, 1, 1), np.uint8), normalize=False)
     torch.nn.init.ones_(net.layers[0].weight)
     torch.nn.init.zeros_(net.layers[0].bias)
-    assert net(torch.full((1, 1, 1, 1), 50, dtype=torch.uint8), torch.float32)[0, 0].item() == expected
+    assert net(torch.full((1, 1, 1, 1), 50, dtype=torch.uint8), torch.float32)[0, 0].item() == 0.25
 
 
 @pytest.mark.parametrize("env_id", ["ALE/Breakout-v5", "MinAtar/Breakout-v1"])

@@ -55,6 +55,14 @@ def test_a_wild_reading_is_shrugged_off_and_a_lasting_change_followed(name):
     assert abs(normalizer(np.float32([1.01]))) < 0.5
 
 
+@pytest.mark.parametrize("name", ["a2c", "cem", "reinforce"])
+def test_a_wild_reading_in_the_first_batch_is_shrugged_off_too(name):
+    """These scripts observe many steps at once, with no spread yet to judge by."""
+    normalizer = normalizer_of(name, 1)
+    normalizer.observe(np.float32([-1, 1] * 1000 + [1e9])[:, None])
+    assert normalizer(np.float32([1])) == pytest.approx(1, abs=0.05)
+
+
 def test_one_hots_are_spared():
     space = dqn_per.Tuple([dqn_per.Box(0, 9, (1,)), dqn_per.Discrete(2)])
     normalizer = dqn_per.Normalizer(dqn_per.from_a_box(space))

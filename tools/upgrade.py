@@ -53,7 +53,12 @@ LACKED: dict[str, dict[str, Any]] = {  # what a run did, if it has no such flag 
     "cem": {"normalize_obs": False},
     "ddpg_per": PLAIN | {"average_actor": False, "num_envs": 1, "slow_episodes": 0.0},
     "dqn_per": RAW | {"action_masks": False},
-    "dqn_per_atari": {"normalize_rewards": False, "final_lr_scale": 1.0, "precision": "fp32"},
+    "dqn_per_atari": {
+        "normalize_images": False,
+        "normalize_rewards": False,
+        "final_lr_scale": 1.0,
+        "precision": "fp32",
+    },
     "ensemble_ddpg": PLAIN,
     "ppo": {"action_masks": False},
     "ppo_lstm": {"action_masks": False},
@@ -136,10 +141,9 @@ def new_checkpoint(name: str, old: dict[str, Any], args: dict[str, Any], spaces:
         new[part] = {key: x for key, x in new[part].items() if key != "mask" and not key.startswith("normalizer.")}
     if name == "a2c" and "critic" in old:  # it stood behind the normaliser, in a Sequential
         new["critic"] = {key.removeprefix("1."): x for key, x in old["critic"].items() if key.startswith("1.")}
-    if name == "dqn_per_atari":  # it had no vectors, and divided images by their space's limit
+    if name == "dqn_per_atari":  # it had no vectors
         for part in new.keys() & {"model", "target"}:
             new[part] = {key.removeprefix("net."): x for key, x in new[part].items()}
-            new[part]["conv.brightest"] = torch.tensor(1e5)
         if "data/obs" in old.get("replay", {}):
             empty = torch.zeros(len(old["replay"]["counts"]), 0)
             new["replay"] = old["replay"] | {"data/obs.vector": empty, "data/next_obs.vector": empty}
