@@ -14,7 +14,7 @@ drawn by priority with importance weights w, and with ' marking a slowly followi
     actor    maximises the mean of Q_1(s, mu(s)); an average of its recent weights is what gets evaluated
     priority comes from max_i |Q_i(s, a) - y|, the worse critic's error, over the recent mean of that;
              it halves with each half-life of newer rows, down to a tenth
-    noise    is Gaussian, but in a quarter of the episodes it drifts, which is what finds a sparse reward
+    noise    is Gaussian, but in some episodes it drifts, which is what finds a sparse reward; both kinds fade
 
 DDPG: Lillicrap et al. 2016, arXiv:1509.02971. TD3: Fujimoto et al. 2018, arXiv:1802.09477.
 PER: Schaul et al. 2016, arXiv:1511.05952. LAP: Fujimoto et al. 2020, arXiv:2007.06049.
@@ -86,7 +86,7 @@ class Args:
     env_kwargs: Json = field(default_factory=dict)  # for the env; max_episode_steps sets its time limit, and -1 is none
     eval_env_kwargs: Json = field(default_factory=dict)  # laid over those in evaluation, for held-out data
     seed: Whole = 1  # seeds the training run; evaluation has fixed seeds of its own
-    total_timesteps: Count | None = None  # env steps to train for; None is 500k, or with --resume the run's own
+    total_timesteps: Count | None = None  # env steps to train for; None is 800k, or with --resume the run's own
     run_dir: Folder | None = None  # where the run is saved; None is a new folder under ./runs
     eval_every: Count = 10_000  # steps between evaluations
     eval_episodes: Annotated[Whole, Field(le=10**6)] = 10  # in each; 0 scores the latest training episodes
@@ -110,12 +110,12 @@ class Args:
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 for hidden layers of 256 up, on CPUs with it
 
     # DDPG
-    gamma: Fraction = 0.995  # discount per step
+    gamma: Fraction = 0.99  # discount per step
     n_step: Size = 3  # rewards summed before the target bootstraps
     actor_lr: PositiveFloat = 1e-3  # Adam's step size for the actor
     critic_lr: PositiveFloat = 1e-3  # Adam's step size for the critics
     final_lr_scale: Fraction = 0.1  # they fall linearly to this share, so that what is learned stays; 1 keeps them
-    anneal_steps: Count | None = None  # when they get there, and beta to 1; None is --total-timesteps
+    anneal_steps: Count | None = None  # when they and the noise get there, and beta to 1; None is --total-timesteps
     saturation_penalty: NonNegativeFloat | None = None  # against a flat tanh; None is 0.001, or 0.1 on raw rewards
     weight_decay: NonNegativeFloat = 0.0  # L2 penalty on the critics, added to the gradient (not AdamW's kind)
     max_grad_norm: NonNegativeFloat = 0.0  # clip each optimizer's gradient to this norm; 0 is off
@@ -123,12 +123,13 @@ class Args:
     batch_size: Size | None = None  # rows in each update; None is 128, or 256 with 16 envs or more
     learning_starts: Whole = 3_000  # steps of random actions before the first update
     pretrain_updates: Whole = 0  # extra updates on those steps, before the actor acts
-    train_every: Count | None = None  # steps between rounds of updates; None is --num-envs, within 4 to 16
+    train_every: Count | None = None  # steps between rounds of updates; None is --num-envs, within 8 to 16; 4 at first
     updates_per_train: Size = 1  # updates in each round
     noise: Literal["gaussian", "ou"] = "gaussian"  # exploration noise; ou is Ornstein-Uhlenbeck
     noise_sigma: NonNegativeFloat = 0.2  # its scale, where each action runs from -1 to 1
     noise_theta: Fraction = 0.15  # ou: how strongly the noise is pulled back to 0
     slow_episodes: Fraction = 0.25  # the share in which the noise drifts far instead, and so finds sparse rewards
+    final_noise_scale: Fraction = 0.25  # the noise and that share fall linearly to this much of themselves
 
     # TD3
     num_critics: Few = 2  # the target takes the lowest value: 1 is DDPG, 2 is TD3
@@ -141,28 +142,29 @@ class Args:
     buffer_size: Count = 1_000_000  # rows kept
     alpha: Fraction | None = None  # strength of prioritizing; None is 0.6 for proportional, 0.7 rank, 0.4 lap
     beta: Fraction | None = None  # first exponent of the importance weights; None is 0.4 for proportional, 0.5 rank
-    loss: Literal["mse", "huber"] = "mse"  # of the TD errors; huber, which is usual with lap, ignores a rare reward
+    loss: Literal["mse", "huber"] | None = None  # of the TD errors; None is huber for lap, otherwise mse
     priority_eps: NonNegativeFloat = 1e-6  # proportional: added to each |error|
     min_priority: PositiveFloat | None = None  # lap's floor and the Huber threshold; None is the recent mean error
     relative_errors: Switch = None  # that is in mean errors, not the env's units; None is on unless it is given
     resort_every: Count | None = None  # rank: updates between sorts of the heap; None is one per 1000 rows
     weight_norm: Literal["batch", "replay"] = "batch"  # divide the weights by the largest in the batch or the replay
-    half_life: Whole | None = None  # newer rows that halve a row's chance; 0 is off; None is 7k to 28k for lap, by envs
+    half_life: Whole | None = (
+        None  # newer rows that halve a row's chance; 0 is off; None is 14k for lap; 28k with 16 envs
+    )
 
 
 def with_defaults(args: Args) -> Any:
     """The same, with a value for each default that follows another flag."""
-    period = min(max(args.num_envs, 4), 16)
     defaults: dict[str, Any] = {
-        "total_timesteps": 500_000,
-        "train_every": period,
-        "batch_size": 256 if period == 16 else 128,
+        "total_timesteps": 800_000,
+        "batch_size": 128 if args.num_envs < 16 else 256,
         "saturation_penalty": 0.001 if args.normalize_rewards else 0.1,
         "alpha": DEFAULT_ALPHA[args.replay],
         "beta": DEFAULT_BETA[args.replay],
+        "loss": "huber" if args.replay == "lap" else "mse",
         "min_priority": 1.0,
         "relative_errors": args.min_priority is None,
-        "half_life": 1_750 * period if args.replay == "lap" else 0,
+        "half_life": 0 if args.replay != "lap" else 14_000 if args.num_envs < 16 else 28_000,
     }
     return replace(args, **{name: value for name, value in defaults.items() if vars(args)[name] is None})
 
@@ -219,15 +221,18 @@ def mu(actor: nn.Module, obs: np.ndarray, device: str) -> np.ndarray:
 
 
 class Normalizer(nn.Module):
-    """Standardises each number by its running mean and spread. One that has never varied reads as 0."""
+    """Standardises each number by its running mean and spread. One that has never varied reads as 0.
+
+    One that varies only in rare spikes, as a contact force does, is turned down, or its spikes would drown the rest.
+    """
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.moments = nn.Buffer(torch.zeros(4, size, dtype=torch.float64))
+        self.moments = nn.Buffer(torch.zeros(5, size, dtype=torch.float64))
         self.units = nn.Buffer(torch.tensor([[0.0], [1.0]]).repeat(1, size))
 
     def observe(self, rows: np.ndarray) -> None:
-        count, mean, variance, was_far = self.moments.numpy()  # views, changed in place
+        count, mean, variance, was_far, distance = self.moments.numpy()  # views, changed in place
         reach = np.where(variance > 0, 10 * np.sqrt(variance), np.inf)  # a wild reading counts as only this far off
         deviation = (rows - mean).clip(-reach, reach)
         far = (np.abs(deviation) == reach).all(axis=0)
@@ -238,7 +243,10 @@ class Normalizer(nn.Module):
         move = deviation.sum(axis=0) / count
         mean += move
         variance += ((deviation * (deviation - move)).sum(axis=0) - len(rows) * variance) / count
-        self.units.numpy()[:] = mean, (variance > 0) / (np.sqrt(variance) + 1e-8)
+        distance += (np.abs(deviation - move).sum(axis=0) - len(rows) * distance) / count  # the mean one
+        spread = np.sqrt(variance) + 1e-8
+        evenness = np.minimum(1, distance / (0.8 * spread))  # 1 for a Gaussian, and near 0 for rare spikes
+        self.units.numpy()[:] = mean, (variance > 0) * evenness**2 / spread
 
     def forward(self, x: Any) -> Any:
         mean, gain = self.units.to(x.device) if isinstance(x, Tensor) else self.units.numpy()
@@ -326,6 +334,8 @@ def critic_loss(nets: Networks, rows: dict[str, Tensor], threshold: float, args:
         next_values = q_values(nets.target_critics, rows["next_obs"], next_action)
         target = td_target(rows["reward"], rows["discount"], next_values)
     values = q_values(nets.critics, rows["obs"], rows["action"])
+    if args.relative_errors:  # Huber's loss would take a rare reward for an outlier, so there it nears the squared one
+        threshold *= len(target) / max(1, int(rows["reward"].count_nonzero()))
     loss = td_loss(values, target, rows["weights"], args.loss, threshold).sum()
     return loss, (values.detach() - target).abs().amax(dim=0)
 
@@ -379,6 +389,11 @@ def linear(start: float, end: float, progress: float) -> float:
     return start + (end - start) * min(1.0, progress)
 
 
+def update_period(step: int, args: Args) -> int:
+    """The first habits need quick correction. Later, new steps teach more for their time than more updates would."""
+    return args.train_every or min(max(args.num_envs, 4 if step <= 40_000 else 8), 16)
+
+
 def step_sizes(step: int, args: Any) -> tuple[float, float]:
     """The actor's and the critics'. After a warm start they rise from 0, as full ones would undo the policy."""
     length = args.anneal_steps or args.total_timesteps
@@ -421,20 +436,21 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         readings: dict[str, Any] = {}
         while run.steps < run.total:
             step = run.steps + len(envs)
-            rounds = step // args.train_every - run.steps // args.train_every  # of updates, after this step
+            progress = step / (args.anneal_steps or run.total)
+            daring = linear(1, args.final_noise_scale, progress)
+            period = update_period(step, args)
+            rounds = step // period - run.steps // period  # of updates, after this step
 
             # Act in every env: at random to begin with, then by the actor with noise.
             for index in np.flatnonzero(done).tolist():  # each episode is seeded, so a resumed run can repeat it
                 latest[index] = to_vector(space, envs[index].reset(seed=int(rng.integers(2**31)))[0])
                 noise[index] = 0
-                slow[index] = rng.random() < args.slow_episodes
-            if args.normalize_obs:
-                policy.normalizer.observe(latest)
+                slow[index] = rng.random() < args.slow_episodes * daring
             noise = next_noise(noise, slow, args, rng)
             if warming_up := step <= args.learning_starts and not args.init_from:
                 chosen = np.where(slow, noise.clip(-1, 1), rng.uniform(-1, 1, noise.shape))
             else:
-                chosen = (mu(nets.actor, policy.normalizer(latest), args.device) + noise).clip(-1, 1)
+                chosen = (mu(nets.actor, policy.normalizer(latest), args.device) + noise * daring).clip(-1, 1)
             chosen = chosen.astype(np.float32)
             outcomes = map_envs(lambda env, each: env.step(to_env_action(env.action_space, each)), envs, chosen)
             for index, (seen, reward, terminated, truncated, info) in enumerate(outcomes):
@@ -447,7 +463,10 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                 window = windows[index]
                 window.push(latest[index], chosen[index], reward, next_obs, terminated, truncated or off_course)
                 if window.ready() and (done[index] or rounds):
-                    replay.add(**window.take())
+                    transitions = window.take()
+                    replay.add(**transitions)
+                    if args.normalize_obs:
+                        policy.normalizer.observe(transitions["obs"])
                 latest[index] = next_obs
                 run.count_step(reward, done[index], info, index)
 
@@ -456,11 +475,10 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             if rounds and step >= args.learning_starts and len(replay) and scales.peak():
                 actor_lr, critic_lr = step_sizes(step, args)
                 critic_adam.param_groups[0]["weight_decay"] = args.weight_decay * scales.error() ** 2  # as the loss is
-                first = (step // args.train_every - rounds + 1) * args.updates_per_train
+                first = (step // period - rounds + 1) * args.updates_per_train
                 extra = 0 if critic_adam.state else args.pretrain_updates  # Adam has no state until its first step
                 for update in range(first, first + rounds * args.updates_per_train + extra):
-                    beta = linear(args.beta, 1, step / (args.anneal_steps or run.total))
-                    batch = replay.sample(args.batch_size, beta)
+                    batch = replay.sample(args.batch_size, beta=linear(args.beta, 1, progress))
                     batch.data["noise"] = rng.standard_normal((args.batch_size, actions), np.float32)
                     rows = to_rows(batch, policy.normalizer, scales, args.device)
                     nets.critics.train()  # dropout or batch norm, if you add them, applies only in learning
@@ -893,9 +911,9 @@ def load_policy(run_dir: str | Path, best: bool = False, env_fn: Callable | None
 
 # ---- The papers' own settings
 
-PLAIN = """--total-timesteps 2e5 --gamma 0.99 --n-step 1 --train-every 1 --final-lr-scale 1 --saturation-penalty 0
+PLAIN = """--total-timesteps 2e5 --n-step 1 --train-every 1 --final-lr-scale 1 --final-noise-scale 1
     --no-layer-norm --no-actor-norm --no-small-heads --no-average-actor --no-normalize-obs --no-normalize-rewards
-    --replay uniform --no-relative-errors --half-life 0 --slow-episodes 0 --precision fp32"""
+    --replay uniform --no-relative-errors --half-life 0 --slow-episodes 0 --saturation-penalty 0 --precision fp32"""
 DDPG = f"{PLAIN} --num-critics 1 --policy-delay 1 --target-noise 0 --hidden 400 300 --actor-lr 1e-4 --noise ou"
 RECIPES = {
     "ddpg": f"{DDPG} --batch-size 64 --tau 0.001 --weight-decay 0.01",

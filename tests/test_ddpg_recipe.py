@@ -91,6 +91,7 @@ def test_the_average_is_what_plays(average, action):
 )
 def test_only_lap_has_a_half_life_unasked(name, flags, half_life, tmp_path):
     train(name, tmp_path, f"{short(name)} --total-timesteps 100 {flags}")
+    half_life = 14000 if (name, flags) == ("ddpg_per", "") else half_life
     assert checkpoint(tmp_path)["replay"].get("settings", {}).get("half_life") == half_life
 
 
@@ -102,10 +103,40 @@ def test_turning_ingredients_off_changes_no_other(name):
     assert [key for key in usual if usual[key] != ablated[key]] == ["layer_norm", "normalize_obs"]
 
 
-@pytest.mark.parametrize(("envs", "expected"), [(1, (4, 128, 7000)), (8, (8, 128, 14000)), (64, (16, 256, 28000))])
-def test_the_pace_of_updates_follows_the_number_of_envs(envs, expected):
-    args = ddpg_per.with_defaults(ddpg_per.Args(num_envs=envs))
-    assert (args.train_every, args.batch_size, args.half_life) == expected
+@pytest.mark.parametrize(
+    ("flags", "periods", "rest"),
+    [
+        ({}, [4, 8], (128, 14000)),
+        ({"num_envs": 8}, [8, 8], (128, 14000)),
+        ({"num_envs": 64}, [16, 16], (256, 28000)),
+        ({"train_every": 3}, [3, 3], (128, 14000)),
+    ],
+)
+def test_the_pace_of_updates_follows_the_envs_and_the_step_unless_it_is_given(flags, periods, rest):
+    args = ddpg_per.with_defaults(ddpg_per.Args(**flags))
+    assert [ddpg_per.update_period(step, args) for step in (40_000, 40_001)] == periods
+    assert (args.batch_size, args.half_life) == rest
+
+
+@pytest.mark.parametrize(("scale", "late"), [(0.25, 0.05), (1, 0.2)])
+def test_the_noise_fades(scale, late, tmp_path):
+    """No reward comes, so the actor stays near 0 and the actions are the noise."""
+    flags = f"--total-timesteps 1000 --anneal-steps 500 --final-noise-scale {scale} --slow-episodes 0 --eval-episodes 0"
+    train_on("ddpg_per", tmp_path, lambda: Track(0), f"{SMALL['ddpg_per']} {flags} --hidden")
+    assert checkpoint(tmp_path)["replay"]["data/action"][500:].std() == pytest.approx(late, abs=0.03)
+
+
+@pytest.mark.parametrize(("paid", "relative", "threshold"), [(4, True, 0.1), (1, True, 0.4), (1, False, 0.1)])
+def test_hubers_threshold_widens_where_rewards_are_rare(paid, relative, threshold):
+    """Every value is 0, so each of the two critics is off by 1 on a row that paid, and right on the others."""
+    args = ddpg_per.with_defaults(ddpg_per.Args(hidden=(), relative_errors=relative))
+    nets = ddpg_per.Networks(1, 1, args)
+    for weight in nets.parameters():
+        weight.data.zero_()
+    rows = dict.fromkeys(["obs", "next_obs", "action", "noise"], torch.zeros(4, 1))
+    rows |= {"reward": (torch.arange(4) < paid).float(), "discount": torch.ones(4), "weights": torch.ones(4)}
+    loss, _ = ddpg_per.critic_loss(nets, rows, 0.1, args)
+    assert loss.item() == pytest.approx(2 * paid / 4 * threshold * (1 - threshold / 2))
 
 
 def test_slow_noise_remembers_most_of_itself_and_other_noise_none():

@@ -51,7 +51,7 @@ LACKED: dict[str, dict[str, Any]] = {  # what a run did, if it has no such flag 
     "apex_dqn": RAW,
     "bootstrapped_dqn": RAW,
     "cem": {"normalize_obs": False},
-    "ddpg_per": PLAIN | {"average_actor": False, "num_envs": 1, "slow_episodes": 0.0},
+    "ddpg_per": PLAIN | {"average_actor": False, "num_envs": 1, "slow_episodes": 0.0, "final_noise_scale": 1.0},
     "dqn_per": RAW | {"action_masks": False},
     "dqn_per_atari": {
         "normalize_images": False,
@@ -139,6 +139,9 @@ def new_checkpoint(name: str, old: dict[str, Any], args: dict[str, Any], spaces:
     new["shape"] = {key: str(tuple(x) if isinstance(x, list) else x) for key, x in args.items()} | spaces
     for part in new.keys() & {"model", "target"}:
         new[part] = {key: x for key, x in new[part].items() if key != "mask" and not key.startswith("normalizer.")}
+    if name == "ddpg_per" and new["normalizer"]:  # with a Gaussian's mean distance, no input is turned down
+        moments = new["normalizer"]["moments"]
+        new["normalizer"]["moments"] = torch.cat([moments, 0.8 * moments[2:3].sqrt()])
     if name == "a2c" and "critic" in old:  # it stood behind the normaliser, in a Sequential
         new["critic"] = {key.removeprefix("1."): x for key, x in old["critic"].items() if key.startswith("1.")}
     if name == "dqn_per_atari":  # it had no vectors
