@@ -148,9 +148,7 @@ class Args:
     relative_errors: Switch = None  # that is in mean errors, not the env's units; None is on unless it is given
     resort_every: Count | None = None  # rank: updates between sorts of the heap; None is one per 1000 rows
     weight_norm: Literal["batch", "replay"] = "batch"  # divide the weights by the largest in the batch or the replay
-    half_life: Whole | None = (
-        None  # newer rows that halve a row's chance; 0 is off; None is 14k for lap; 28k with 16 envs
-    )
+    half_life: Whole | None = None  # newer rows that halve a row's chance; 0 is off; None is 14k or 28k for lap
 
 
 def with_defaults(args: Args) -> Any:
@@ -335,7 +333,7 @@ def critic_loss(nets: Networks, rows: dict[str, Tensor], threshold: float, args:
         target = td_target(rows["reward"], rows["discount"], next_values)
     values = q_values(nets.critics, rows["obs"], rows["action"])
     if args.relative_errors:  # Huber's loss would take a rare reward for an outlier, so there it nears the squared one
-        threshold *= len(target) / max(1, int(rows["reward"].count_nonzero()))
+        threshold *= len(rows["reward"]) / max(1, int(rows["reward"].count_nonzero()))
     loss = td_loss(values, target, rows["weights"], args.loss, threshold).sum()
     return loss, (values.detach() - target).abs().amax(dim=0)
 

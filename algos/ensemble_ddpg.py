@@ -346,6 +346,8 @@ def critic_loss(nets: Networks, target_nets: Networks, rows: dict, threshold: fl
         target = td_target(rows["reward"], rows["discount"], next_values)
     latent = nets.trunk(rows["obs"])
     values = q_values(nets.critics, scale_gradient(latent, 1 / args.num_heads), rows["action"])
+    if args.relative_errors:  # Huber's loss would take a rare reward for an outlier, so there it nears the squared one
+        threshold *= len(rows["reward"]) / max(1, int(rows["reward"].count_nonzero()))
     loss = td_loss(values, target, rows["weights"], args.loss, threshold).sum()
     return loss, (values.detach() - target).abs().mean(dim=0), latent.detach()
 

@@ -374,6 +374,8 @@ def critic_loss(nets: Networks, rows: dict[str, Tensor], threshold: float, args:
         next_values = q_values(nets.target_critics, nets.target_encoder(rows, "next_obs"), next_action)
         target = td_target(rows["reward"], rows["discount"], next_values, log_prob, nets.log_temperature.exp())
     values = q_values(nets.critics, state, rows["action"])
+    if args.relative_errors:  # Huber's loss would take a rare reward for an outlier, so there it nears the squared one
+        threshold *= len(rows["reward"]) / max(1, int(rows["reward"].count_nonzero()))
     loss = td_loss(values, target, rows["weights"], args.loss, threshold).sum()
     return loss, (values.detach() - target).abs().amax(dim=0), state.detach()
 

@@ -146,7 +146,7 @@ def test_slow_noise_remembers_most_of_itself_and_other_noise_none():
 
 
 def test_slow_episodes_make_one_step_rows(tmp_path):
-    flags = f"{toy('ddpg_per', 'Count-v0')} --slow-episodes 1 --gamma 0.5"
+    flags = f"{toy('ddpg_per', 'Count-v0')} --slow-episodes 1 --final-noise-scale 1 --gamma 0.5"
     train("ddpg_per", tmp_path, f"{short('ddpg_per')} {flags}")
     assert set(replay_rows(tmp_path)) == {(0, 1, 1, 0.5), (1, 2, 1, 0.5), (2, 3, 1, 0.5)}
 

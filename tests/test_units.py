@@ -10,9 +10,11 @@ import toy_envs
 from helpers import (
     SCRIPTS,
     SINGLE,
+    SMALL,
     SQUASHING,
     checkpoint,
     faulty,
+    logged,
     script,
     short,
     train,
@@ -111,3 +113,23 @@ def test_a_jackpot_that_recurs_counts_in_ppo_too(tmp_path):
         "ppo", tmp_path, f"{faulty('ppo', 'Gamble-v0', prize=1000, odds=200)} --total-timesteps 2e4 --eval-episodes 0"
     )
     assert script("ppo").load_policy(tmp_path)(np.zeros(1)) == 1
+
+
+class Lottery(gym.Env):
+    """One step. It pays 1 with a chance that rises with the action, from never to one time in ten."""
+
+    observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(1), {}
+
+    def step(self, action):
+        return np.zeros(1), float(self.np_random.random() < (action[0] + 1) / 20), True, False, {}
+
+
+@pytest.mark.parametrize("name", ["ddpg_per", "ensemble_ddpg", "sac_per"])
+def test_a_rare_reward_is_not_taken_for_an_outlier(name, tmp_path):
+    """The median reward is 0 whatever the action. The best action's mean is 0.1, and priorities add to that."""
+    train_on(name, tmp_path, Lottery, f"{SMALL[name]} --batch-size 128 --learning-starts 1000 --total-timesteps 2200")
+    assert 0.05 < logged(tmp_path, "value/predicted")[-1] < 0.2
