@@ -110,7 +110,7 @@ class Args:
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 for hidden layers of 256 up, on CPUs with it
 
     # DDPG
-    gamma: Fraction = 0.99  # discount per step
+    gamma: Fraction = 0.995  # discount per step
     n_step: Size = 3  # rewards summed before the target bootstraps
     actor_lr: PositiveFloat = 1e-3  # Adam's step size for the actor
     critic_lr: PositiveFloat = 1e-3  # Adam's step size for the critics
@@ -909,7 +909,7 @@ def load_policy(run_dir: str | Path, best: bool = False, env_fn: Callable | None
 
 # ---- The papers' own settings
 
-PLAIN = """--total-timesteps 2e5 --n-step 1 --train-every 1 --final-lr-scale 1 --final-noise-scale 1
+PLAIN = """--total-timesteps 2e5 --gamma 0.99 --n-step 1 --train-every 1 --final-lr-scale 1 --final-noise-scale 1
     --no-layer-norm --no-actor-norm --no-small-heads --no-average-actor --no-normalize-obs --no-normalize-rewards
     --replay uniform --no-relative-errors --half-life 0 --slow-episodes 0 --saturation-penalty 0 --precision fp32"""
 DDPG = f"{PLAIN} --num-critics 1 --policy-delay 1 --target-noise 0 --hidden 400 300 --actor-lr 1e-4 --noise ou"
