@@ -204,8 +204,9 @@ class Actor(nn.Module):
         self.continuous = isinstance(env.action_space, Box)
         self.shape = legal_actions(env.action_space, None).shape  # (parts, most choices)
         outputs = flatdim(env.action_space) if self.continuous else math.prod(self.shape)
-        if self.continuous:
+        if isinstance(space := env.action_space, Box):
             self.log_std = nn.Parameter(torch.full([outputs], -0.5))
+            self.bounded = nn.Buffer(torch.tensor(np.ravel(space.high / 2 - space.low / 2 < 1e8)), persistent=False)
         self.net = mlp([inputs, *hidden, outputs], last_gain=0.01)
 
     def forward(self, features: Tensor, legal: Tensor) -> Tensor:
@@ -219,6 +220,16 @@ class Actor(nn.Module):
         if self.continuous:
             return -(((action - pi) / self.log_std.exp()).square() / 2 + (self.log_std + LOG_SQRT_2PI)).sum(-1)
         return pi.gather(-1, action.unsqueeze(-1)).sum((-2, -1))
+
+    def mean_action(self, pi: Tensor) -> Tensor:
+        """The mean of the Gaussian's draws once they are clipped to -1..1, which is what the env was given in training.
+
+        The Gaussian's own mean would not do: beyond a limit it never brakes, though the draws that were rated did.
+        """
+        std = self.log_std.exp()
+        z = torch.stack([pi + 1, pi - 1]) / std
+        above = std * (z * (1 + (z / math.sqrt(2)).erf()) / 2 + (-z.square() / 2 - LOG_SQRT_2PI).exp())  # each limit
+        return (above[0] - above[1] - 1).where(self.bounded, pi)
 
     def mean_entropy(self, pi: Tensor) -> Tensor:
         return (self.log_std + LOG_SQRT_2PI + 0.5).sum() if self.continuous else -(pi.exp() * pi).sum((-2, -1)).mean()
@@ -243,11 +254,13 @@ class Networks(nn.Module):
 
 @torch.inference_mode()
 def act(nets: Networks, obs: list[np.ndarray], legal: np.ndarray, device: str, rng: Any) -> list[np.ndarray]:
-    """A draw from the policy, or with no `rng` its likeliest action; the log-probability of that; and V."""
+    """A draw from the policy, or with no `rng` its mean or likeliest action; the log-probability of that; and V."""
     output, value = nets([torch.from_numpy(x).to(device) for x in obs], torch.from_numpy(legal).to(device))
     pi = output.cpu().numpy()
-    if nets.actor.continuous:
-        action = pi + nets.actor.log_std.exp().cpu().numpy() * rng.standard_normal(pi.shape, np.float32) if rng else pi
+    if nets.actor.continuous and rng:
+        action = pi + nets.actor.log_std.exp().cpu().numpy() * rng.standard_normal(pi.shape, np.float32)
+    elif nets.actor.continuous:
+        action = nets.actor.mean_action(output).cpu().numpy()
     else:
         action = (pi + rng.gumbel(size=pi.shape) if rng else pi).argmax(-1)  # the Gumbel trick: a draw from the softmax
     return [action, nets.actor.log_prob(output, torch.from_numpy(action).to(device)).cpu().numpy(), value.cpu().numpy()]
@@ -707,7 +720,8 @@ class Policy:
         parts = list(zip(spaces, obs.split([flatdim(part) for part in spaces], dim=1), strict=True))
         images = [as_images(part, x) for part, x in parts if is_image(part)]
         vector = torch.cat([obs[:, :0], *(x for part, x in parts if not is_image(part))], dim=1)
-        return self.nets([*images, self.normalizer(vector)], torch.tensor(True))[0]
+        pi, _ = self.nets([*images, self.normalizer(vector)], torch.tensor(True))
+        return self.nets.actor.mean_action(pi) if self.nets.actor.continuous else pi
 
     def __call__(self, obs: Any, mask: Any = None) -> Any:
         mask = obs.get("action_mask") if mask is None and isinstance(obs, dict) and self.args.action_masks else mask

@@ -117,6 +117,17 @@ def test_values_come_from_the_next_step_unless_it_is_cut_off():
     assert ppo_pixels.to_samples(rollout, None, args)[-1].tolist() == [1 + 6 / 2, 1 + 10 / 2, 1, 1 + 20 / 2]
 
 
+def test_the_noise_free_action_is_the_mean_of_the_clipped_draws():
+    """The last dimension has no bounds, so nothing is clipped there."""
+    env = toy_envs.Cue()
+    env.action_space = Box(np.float32([0, 0, 0, -np.inf]), np.float32([1, 1, 1, np.inf]))
+    actor = ppo_pixels.Actor(env, 1, ())
+    means = np.float32([0, 0.7, -1.2, 3])
+    draws = means + np.exp(-0.5) * np.random.default_rng(0).standard_normal((200_000, 1))
+    expected = [*draws.clip(-1, 1).mean(axis=0)[:3], 3]
+    assert actor.mean_action(torch.tensor(means)).tolist() == pytest.approx(expected, abs=0.005)
+
+
 def test_a_rollout_holds_bytes_and_its_first_ratio_is_1(tmp_path, monkeypatch):
     batches, ratios = [], []
     loss, objective = ppo_pixels.ppo_loss, ppo_pixels.clipped_objective
