@@ -22,7 +22,8 @@ are prepared as in dqn_per_atari.py, and every score that is reported is the raw
     critic  minimises the mean of value_coef * (V(s_t) - (A_t + V_old(s_t)))^2
 
 PPO: Schulman et al. 2017, arXiv:1707.06347. Beyond the paper: ppo.py's additions, centred images and LayerNorm.
-The policy takes observations as `make_env` gives them, stacked. --resume restarts the episodes and rollout in flight.
+The policy takes observations as `make_env` gives them, stacked, and in a Box it plays the mean of its clipped draws.
+--resume restarts the episodes and the rollout in flight.
 """
 
 import importlib

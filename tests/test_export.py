@@ -35,6 +35,7 @@ CASES = [
     ("ensemble_ddpg", {"actions": "far"}),
     ("ppo_lstm", {"actions": "lopsided"}),
     ("ppo_pixels", {"actions": "multi", "observations": "image"}),
+    ("ppo_pixels", {"actions": "lopsided", "observations": "image"}),
     ("ppo_pixels", {"env": "TwoCues-v0"}),
     ("reinforce", {"actions": "unbounded"}),
     ("sac_per", {"env": "TwoCues-v0"}),
