@@ -16,7 +16,8 @@ Collect a rollout with the policy pi_old, then go over it several times in small
 
 PPO: Schulman et al. 2017, arXiv:1707.06347. GAE: Schulman et al. 2016, arXiv:1506.02438.
 Beyond the papers: advantages are standardised over the rollout, observations and rewards are normalised by running
-statistics, and the actor and the critic share no layers. --resume restarts the episodes and the rollout in flight.
+statistics, and the actor and the critic share no layers. At first the Gaussian's noise is held, so that it keeps
+pushing one way; that biases the first advantages. --resume restarts the episodes and the rollout in flight.
 """
 
 import json
@@ -90,6 +91,7 @@ class Args:
     rollout_steps: Count = 2048  # steps in each rollout, rounded up to a multiple of --num-envs
     normalize_obs: bool = True  # standardise observations by their running mean and variance
     normalize_rewards: bool = True  # divide rewards by the size of the returns, in any units
+    slow_steps: Whole = 10_000  # in a Box, noise is held for 25 steps until this step, which finds sparse rewards
     action_masks: bool = True  # never take an action that the env's mask rules out
 
     # PPO and GAE
@@ -321,7 +323,10 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             if args.normalize_obs:
                 policy.normalizer.observe(latest)
             before = policy.normalizer(latest.copy()), legal.copy()
-            action = act(actor, *before, args.device, rng)
+            draws = rng
+            if actor.continuous and run.steps < args.slow_steps and not args.init_from:
+                draws = np.random.default_rng([args.seed, run.steps // len(envs) // 25])  # the same noise, 25 times
+            action = act(actor, *before, args.device, draws)
             outcomes = map_envs(lambda env, each: env.step(to_env_action(env.action_space, each)), envs, action)
             rewards = np.zeros(len(envs))
             terminal = np.zeros(len(envs), bool)

@@ -77,6 +77,12 @@ def test_tabular_q_walks_the_edge_of_the_cliff(tmp_path):
     assert train("tabular_q", tmp_path, f"{flags} --epsilon-end 0.2")["eval_return"] == -13
 
 
+@pytest.mark.parametrize(("flags", "found"), [("", True), ("--slow-steps 0", False)])
+def test_ppos_held_noise_reaches_the_top_of_the_mountain(flags, found, tmp_path):
+    flags += " --env-id MountainCarContinuous-v0 --total-timesteps 24000 --eval-every 1e5 --eval-episodes 1"
+    assert (train("ppo", tmp_path, flags)["eval_return"] > 80) == found
+
+
 def test_the_termination_penalty_is_learned_but_not_reported(tmp_path):
     flags = f"{toy('tabular_q', 'StayOrQuit-v0')} --total-timesteps 2000 --gamma 0.9 --termination-penalty 5"
     train("tabular_q", tmp_path, flags)

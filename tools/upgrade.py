@@ -60,7 +60,7 @@ LACKED: dict[str, dict[str, Any]] = {  # what a run did, if it has no such flag 
         "precision": "fp32",
     },
     "ensemble_ddpg": PLAIN,
-    "ppo": {"action_masks": False},
+    "ppo": {"action_masks": False, "slow_steps": 0},
     "ppo_lstm": {"action_masks": False},
     "reinforce": {"normalize_obs": False},
     "sac_per": PLAIN,
