@@ -1,4 +1,4 @@
-"""Measure how far Ape-X and the frame replay scale. Needs the bench, atari and minatar extras, and an idle machine.
+"""Measure how far Ape-X, subprocess envs and the frame replay scale, on an idle machine.
 
     python tools/rigs/capacity.py --only actors intake backlog --save results/apex_capacity.json
     python tools/rigs/capacity.py --only frames        takes 8 GB of memory, and as much disk for a moment
@@ -7,6 +7,9 @@ actors    steps a second with 1, 2, 4 and 8 actors on an env that sleeps in `ste
 intake    steps a second that the learner takes in, making no updates, from two actors whose envs cost nothing
 backlog   memory while actors that never wait send a slow learner ten times its replay's capacity
 frames    peak memory of dqn_per_atari.py training and saving with a full replay of frames that never repeat
+workers   steps a second of ddpg_per.py and sac_per.py on an env that sleeps, alone and in eight subprocesses
+
+It needs the bench, atari and minatar extras.
 """
 
 import contextlib
@@ -29,17 +32,18 @@ import torch
 import tyro
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
-from algos import apex_dqn, dqn_per_atari
+from algos import apex_dqn, ddpg_per, dqn_per_atari, sac_per
 from tools.parts.provenance import commit, cpu
 
 Tables = dict[str, list[list[Any]]]  # rows under their header, whose columns are split by |
+Measurement = Literal["actors", "intake", "backlog", "frames", "workers"]
 
 
 @dataclass
 class Args:
-    """Measure how far Ape-X and the frame replay scale."""
+    """Measure how far Ape-X, subprocess envs and the frame replay scale."""
 
-    only: tuple[Literal["actors", "intake", "backlog", "frames"], ...] = ("actors", "intake", "backlog")  # which
+    only: tuple[Measurement, ...] = ("actors", "intake", "backlog")  # which
     rows: int = 1_000_000  # in the full replay of `frames`; the other measurements' lengths are in proportion
     save: Path | None = None  # write the measurements here, for tools/report.py
 
@@ -49,10 +53,14 @@ class Args:
 
 
 class Sleepy(gym.Wrapper):
-    """CartPole at 10 ms a step and hardly any CPU, like a simulator on another machine."""
+    """Slow steps that take hardly any CPU, like those of a simulator on another machine."""
+
+    def __init__(self, env: gym.Env, seconds: float = 0.01) -> None:
+        super().__init__(env)
+        self.seconds = seconds
 
     def step(self, action: Any) -> tuple:
-        time.sleep(0.01)
+        time.sleep(self.seconds)
         return super().step(action)
 
 
@@ -156,11 +164,31 @@ def frames(rows: int) -> Tables:
     return {"Rows|Peak before the run, GB|Peak after filling, training and saving, GB": [[rows, before, peak()]]}
 
 
+def slow_pendulum() -> gym.Env:
+    return Sleepy(gym.make("Pendulum-v1"), 0.02)
+
+
+def worker_rate(script: Any, envs: int, steps: int) -> float:
+    """Over the last two thirds of a run of `steps` in each env, all of which is spent learning."""
+    third = envs * (steps // 3)
+    settings = {"total_timesteps": 3 * third, "eval_every": third, "eval_episodes": 0, "learning_starts": 0}
+    first, _, last = train(script, slow_pendulum, num_envs=envs, subprocess_envs=envs > 1, **settings)["curve"]
+    return (last[0] - first[0]) / (last[1] - first[1])
+
+
+def workers(rows: int) -> Tables:
+    found = []
+    for script in (ddpg_per, sac_per):
+        one, eight = (worker_rate(script, envs, max(9, rows // 2000)) for envs in (1, 8))
+        found.append([script.SCRIPT, round(one), round(eight), f"{eight / one:.2f}"])
+    return {"Script|One env, steps a second|Eight subprocess envs|Ratio": found}
+
+
 def main(args: Args) -> None:
     if "backlog" in args.only and not importlib.util.find_spec("psutil"):
         sys.exit('error: this needs the bench extra: in the plainrl folder, pip install ".[bench]"')
     torch.set_num_threads(1)
-    measurements = {"actors": actors, "intake": intake, "backlog": backlog, "frames": frames}
+    measurements = {"actors": actors, "intake": intake, "backlog": backlog, "frames": frames, "workers": workers}
     tables: Tables = {}
     for name in args.only:
         for header, rows in measurements[name](args.rows).items():
