@@ -112,19 +112,21 @@ class Args:
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 for hidden layers of 256 up, on CPUs with it
 
     # SAC
-    gamma: Fraction = 0.99  # discount per step
+    gamma: Fraction = 0.995  # discount per step
     n_step: Size = 3  # rewards summed before the target bootstraps
     actor_lr: PositiveFloat = 1e-3  # Adam's step size for the actor
     critic_lr: PositiveFloat = 1e-3  # Adam's step size for the critics and the encoder
+    final_lr_scale: Fraction = 0.1  # they fall linearly to this share, so that what is learned stays; 1 keeps them
+    anneal_steps: Count | None = None  # when they get there, and beta to 1; None is --total-timesteps
     max_grad_norm: NonNegativeFloat = 0.0  # clip each optimizer's gradient to this norm; 0 is off
-    tau: Fraction = 0.02  # how far the targets move towards the networks at each actor update
-    batch_size: Size = 256  # rows in each update
+    tau: Fraction = 0.05  # how far the targets move towards the networks at each actor update
+    batch_size: Size = 128  # rows in each update
     learning_starts: Whole = 3_000  # steps of random actions before the first update
     train_every: Count = 4  # steps between rounds of updates
     updates_per_train: Size = 1  # updates in each round
     policy_delay: Count = 2  # critic updates per actor update; 1 is off
     temperature: PositiveFloat | None = None  # the first T, for raw rewards; None is 0.1, or 0.01 on scaled ones
-    temperature_lr: NonNegativeFloat = 1e-3  # Adam's step size for its logarithm; 0 keeps it fixed
+    temperature_lr: NonNegativeFloat = 1e-2  # Adam's step size for its logarithm; 0 keeps it fixed
     target_entropy: Annotated[float, Field(le=0.68)] = -1.0  # per action dimension, where each runs from -1 to 1
 
     # PER and LAP
@@ -132,7 +134,6 @@ class Args:
     buffer_size: Count = 300_000  # rows kept; each holds two observations, images included
     alpha: Fraction | None = None  # strength of prioritizing; None is 0.6 for proportional, 0.7 rank, 0.4 lap
     beta: Fraction | None = None  # first exponent of the importance weights; None is 0.4 for proportional, 0.5 rank
-    anneal_steps: Count | None = None  # beta reaches 1 at this step; None is --total-timesteps
     loss: Literal["mse", "huber"] | None = None  # of the TD errors; None is huber for lap, otherwise mse
     priority_eps: NonNegativeFloat = 1e-6  # proportional: added to each |error|
     min_priority: PositiveFloat | None = None  # lap's floor and the Huber threshold; None is the recent mean error
@@ -432,7 +433,8 @@ def step_sizes(step: int, args: Any) -> tuple[float, float]:
     length = args.anneal_steps or args.total_timesteps
     span = max(1, min(10_000, (length - args.learning_starts) / 2))
     rise = linear(0, 1, max(1, step - args.learning_starts) / span) if args.init_from else 1
-    return args.actor_lr * rise**2, args.critic_lr * rise
+    fall = linear(1, args.final_lr_scale, step / length)
+    return args.actor_lr * fall * rise**2, args.critic_lr * fall * rise
 
 
 # ---- The loop
@@ -983,7 +985,8 @@ def load_policy(run_dir: str | Path, best: bool = False, env_fn: Callable | None
 RECIPES = {
     "sac": """--replay uniform --n-step 1 --train-every 1 --policy-delay 1 --tau 0.005 --actor-lr 3e-4 --critic-lr 3e-4
         --temperature-lr 3e-4 --temperature 1 --no-layer-norm --no-actor-norm --no-small-heads --no-normalize-obs
-        --no-normalize-rewards --no-relative-errors --half-life 0 --precision fp32""",
+        --no-normalize-rewards --no-relative-errors --half-life 0 --precision fp32
+        --gamma 0.99 --batch-size 256 --final-lr-scale 1""",
 }
 
 if __name__ == "__main__":

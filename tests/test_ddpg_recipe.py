@@ -171,6 +171,7 @@ def test_slow_episodes_reach_the_top_of_the_mountain(flags, found, tmp_path):
         ("ddpg_per", "td3", {"hidden": [256, 256], "batch_size": 256, "num_critics": 2, "target_noise": 0.2}),
         ("ddpg_per", "ddpg-per", {"replay": "rank", "alpha": 0.7, "beta": 0.5, "batch_size": 32, "loss": "mse"}),
         ("sac_per", "sac", {"replay": "uniform", "temperature": 1, "tau": 0.005, "policy_delay": 1}),
+        ("sac_per", "sac", {"gamma": 0.99, "batch_size": 256, "final_lr_scale": 1}),
         ("dqn_per_atari", "nature", {"double": False, "dueling": False, "loss": "huber", "target_every": 40_000}),
     ],
 )

@@ -153,8 +153,9 @@ def test_updates_keep_their_period(name, flags, tmp_path):
     assert checkpoint(tmp_path)["replay"]["counts"].sum() == (200 // 4) * 3 * 16
 
 
-@pytest.mark.parametrize(("name", "optimizer"), [("ddpg_per", "critic_adam"), ("ppo", "adam")])
-def test_the_step_size_falls(name, optimizer, tmp_path):
+@pytest.mark.parametrize("name", ["ddpg_per", "ppo", "sac_per"])
+def test_the_step_size_falls(name, tmp_path):
+    optimizer = "adam" if name == "ppo" else "critic_adam"
     train(name, tmp_path, f"{short(name)} --actor-lr 0.01 --critic-lr 0.01 --final-lr-scale 0.2 --anneal-steps 600")
     assert checkpoint(tmp_path)[optimizer]["param_groups"][0]["lr"] == pytest.approx(0.006)
 

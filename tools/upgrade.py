@@ -63,7 +63,7 @@ LACKED: dict[str, dict[str, Any]] = {  # what a run did, if it has no such flag 
     "ppo": {"action_masks": False, "slow_steps": 0},
     "ppo_lstm": {"action_masks": False},
     "reinforce": {"normalize_obs": False},
-    "sac_per": PLAIN,
+    "sac_per": PLAIN | {"final_lr_scale": 1.0},
     "tabular_q": {"action_masks": False},
 }
 
