@@ -126,7 +126,7 @@ class Args:
     updates_per_train: Size = 1  # updates in each round
     policy_delay: Count = 2  # critic updates per actor update; 1 is off
     temperature: PositiveFloat | None = None  # the first T, for raw rewards; None is 0.1, or 0.01 on scaled ones
-    temperature_lr: NonNegativeFloat = 1e-2  # Adam's step size for its logarithm; 0 keeps it fixed
+    temperature_lr: NonNegativeFloat = 1e-3  # Adam's step size for its logarithm; 0 keeps it fixed
     target_entropy: Annotated[float, Field(le=0.68)] = -1.0  # per action dimension, where each runs from -1 to 1
 
     # PER and LAP
@@ -520,7 +520,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                         readings["loss/actor"] = descend(actor_adam, loss, actor_lr, args.max_grad_norm)
                         readings["train/entropy"] = entropy.item()
                         loss = temperature_loss(nets.log_temperature, entropy, args.target_entropy)
-                        descend(temperature_adam, loss, args.temperature_lr * (critic_lr / args.critic_lr), 0)
+                        descend(temperature_adam, loss, args.temperature_lr, 0)
                         soft_update(targets, online, args.tau)
 
             # Log, evaluate and save.

@@ -48,7 +48,7 @@ def test_a_warm_start_acts_well_at_once_and_does_not_forget(name, tmp_path):
 
 @pytest.mark.parametrize(("name", "pay"), [("ddpg_per", 0.01), ("sac_per", 0.01), ("ddpg_per", 1000), ("ppo", 0.01)])
 def test_a_warm_start_learns_another_task_with_rewards_of_another_size(name, pay, tmp_path):
-    flags = "--total-timesteps 4e4 --eval-every 500 " + (
+    flags = "--total-timesteps 5e4 --eval-every 500 " + (
         "--rollout-steps 512" if name == "ppo" else f"{QUICK} --hidden 32 32"
     )
     assert train_on(name, tmp_path / "first", Track, f"{flags} --stop-at-return -2")["eval_return"] >= -2
