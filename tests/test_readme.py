@@ -24,10 +24,7 @@ def test_every_block_runs_in_order(tmp_path, monkeypatch):
         if text.startswith("# my_env.py"):
             (tmp_path / "my_env.py").write_text(text)
         elif language == "python":
-            exec(
-                re.sub(r"total_timesteps=[\d_]+", "total_timesteps=1100", text).replace("n_trials=10", "n_trials=2"),
-                names,
-            )
+            exec(re.sub(r"total_timesteps=[\d_]+", "total_timesteps=1100", text), names)
         elif language == "sh":
             for line in text.replace("\\\n", "").splitlines():
                 line = line.split("  #")[0].replace("python", shlex.quote(sys.executable), 1)
@@ -35,7 +32,7 @@ def test_every_block_runs_in_order(tmp_path, monkeypatch):
                 line += " --episodes 1" * ("play.py" in line)
                 done = subprocess.run(line, shell=True, capture_output=True, text=True, env=CHILD_ENV, timeout=300)
                 assert done.returncode == 0, (line, done.stderr)
-    assert [trial.state.name for trial in names["study"].trials] == ["COMPLETE"] * 2
+    assert names["result"]["steps"] == 1100 and (tmp_path / "policy.onnx").exists()
 
 
 def test_the_reducible_loss_example_applies_and_learns(tmp_path):

@@ -2,6 +2,9 @@
 
     python tools/export.py runs/NAME --out policy.onnx
 
+    batch = np.float32([gym.spaces.flatten(env.observation_space, obs)])
+    action = onnxruntime.InferenceSession("policy.onnx").run(["action"], {"obs": batch})[0][0]
+
     input obs          float32 (batch, size): raw observations, each flattened by gymnasium.spaces.flatten
     input mask         bool (batch, choices), if the run obeyed a mask that is not in obs; left out, all are legal
     input state        float32 (batch, size), for ppo_lstm.py: zeros as an episode starts
