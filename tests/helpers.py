@@ -115,6 +115,11 @@ def args_of(name, run_dir, flags):
     return tyro.cli(script(name).Args, args=[*shlex.split(flags), "--run-dir", str(run_dir)])
 
 
+def learned_weights(run_dir):
+    """The model without the mean image, which follows the env whether or not an update is made."""
+    return {key: x for key, x in checkpoint(run_dir)["model"].items() if ".normalizer." not in key}
+
+
 def settings(run_dir):
     return json.loads((run_dir / "config.json").read_text())["args"]
 

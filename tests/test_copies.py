@@ -10,6 +10,7 @@ from helpers import (
     WITH_NETWORK,
     args_of,
     checkpoint,
+    learned_weights,
     script,
     short,
     toy,
@@ -148,7 +149,7 @@ def test_a_copy_starts_from_a_run_of_its_original(name, tmp_path):
         tmp_path / "second",
         f"--init-from {tmp_path}/first --total-timesteps 2 --eval-episodes 0" + " --lr 1e-300" * (name == "tabular_q"),
     )
-    torch.testing.assert_close(*(checkpoint(tmp_path / run)["model"] for run in ("first", "second")))
+    torch.testing.assert_close(*(learned_weights(tmp_path / run) for run in ("first", "second")))
 
 
 @pytest.mark.parametrize(

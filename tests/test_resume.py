@@ -22,6 +22,7 @@ from helpers import (
     checkpoint,
     contents,
     events,
+    learned_weights,
     logged,
     refused,
     script,
@@ -84,7 +85,7 @@ def test_a_replay_that_is_not_saved_is_refilled_before_learning_goes_on(name, tm
     before = checkpoint(tmp_path)
     assert "replay" not in before
     train(name, tmp_path, "--resume --total-timesteps 390")
-    weights = {key: x for key, x in checkpoint(tmp_path)["model"].items()}
+    weights = learned_weights(tmp_path)
     torch.testing.assert_close(weights, {key: before["model"][key] for key in weights}, rtol=0, atol=0)
     train(name, tmp_path, "--resume --total-timesteps 700")
     assert checkpoint(tmp_path)["adam"]["state"][0]["step"] > before["adam"]["state"][0]["step"]

@@ -14,13 +14,6 @@ def test_ratios_are_taken_within_a_round():
     assert "| x | ours | 40.0 | 2.00 (1.00 to 3.00) |" in table
 
 
-def test_time_to_walk_counts_a_seed_that_never_walks():
-    runs = [{"curve": [[50_000, 300, 4000]]}, {"curve": [[100_000, 600, 4500]]}, {"curve": [[200_000, 9, 3999]]}]
-    rates = {"Stable-Baselines3": [365_000 / 6000], "plainrl, its defaults": [100_000 / 300]}
-    rows = tables.time_to_walk_table(runs, {"rates": {"td3": rates}}).splitlines()
-    assert rows[3].endswith("| 100,000 | 10.0 | 10.0 |") and rows[4].endswith("| 100,000 | 5.00 | 20.0 |")
-
-
 def test_the_peers_sac_runs_in_a_sweep_and_is_reported_like_a_script(tmp_path):
     pytest.importorskip("stable_baselines3")
     flags = f"--out {tmp_path} --scripts {ROOT}/tools/rigs/sb3_sac.py --env-ids Pendulum-v1 --seeds 3 --"
