@@ -150,7 +150,7 @@ class ImageNormalizer(nn.Module):
         deviation = torch.from_numpy(image).to(self.background) - self.background
         square = deviation.square().mean().item()
         counted = min(square, 100 * variance or math.inf)  # a wild image counts as only ten spreads off
-        self.background += deviation * math.sqrt(counted / (square or 1)) / (count + 1)
+        self.background.add_(deviation * math.sqrt(counted / (square or 1)) / (count + 1))
         self.moments[0] += 1
         self.moments[1] += (counted * count / (count + 1) - variance) / (count + 1)
 
