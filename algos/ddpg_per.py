@@ -426,7 +426,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
 
         online = weights_of(nets.actor, nets.critics)
         targets = weights_of(nets.target_actor, nets.target_critics)
-        windows = [NStepWindow(args.n_step, args.gamma) for _ in envs]
+        window = NStepWindow(args.n_step, args.gamma)
         latest = np.zeros((len(envs), flatdim(space)), np.float32)  # each env's observation
         noise = np.zeros((len(envs), actions))
         slow = np.zeros((len(envs), 1), bool)
@@ -454,19 +454,18 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             for index, (seen, reward, terminated, truncated, info) in enumerate(outcomes):
                 next_obs = to_vector(space, seen)
                 done[index] = bool(terminated or truncated)
-
-                # Remember. Random and slow steps make 1-step rows: a longer return would value them, not the actor.
-                off_course = warming_up or slow[index, 0]
                 scales.observe(reward, done[index], index)
-                window = windows[index]
-                window.push(latest[index], chosen[index], reward, next_obs, terminated, truncated or off_course)
-                if window.ready() and (done[index] or rounds):
-                    transitions = window.take()
-                    replay.add(**transitions)
-                    if args.normalize_obs:
-                        policy.normalizer.observe(transitions["obs"])
+                cut = truncated or warming_up or slow[index, 0]  # a longer return would value the noise, not the actor
+                window.push(latest[index], chosen[index], reward, next_obs, terminated, cut, env_index=index)
                 latest[index] = next_obs
                 run.count_step(reward, done[index], info, index)
+
+            # Remember.
+            if window.ready() and (rounds or any(done)):
+                transitions = window.take()
+                replay.add(**transitions)
+                if args.normalize_obs:
+                    policy.normalizer.observe(transitions["obs"])
 
             # Learn: the critics at every update; the actor and the targets at every `policy_delay`-th. Until a
             # reward comes, the actor would only climb the critic's accidents, to a limit where noise finds nothing.

@@ -165,7 +165,7 @@ class ConvNet(nn.Module):
         self.size = self(torch.zeros(1, channels, height, width)).numel()
 
     def forward(self, images: Tensor) -> Tensor:
-        x = images.to(torch.float32, copy=True, memory_format=torch.channels_last).mul_(self.scale)  # from 0 to 1
+        x = images.contiguous(memory_format=torch.channels_last) * self.scale  # from 0 to 1
         for layer in self.layers:
             x = layer(x).relu()
         return x.flatten(1)

@@ -179,7 +179,8 @@ class ConvNet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """It learns in bfloat16, on float32 weights, and acts in float32."""
         bf16 = self.bf16 and not torch.is_inference_mode_enabled()
-        x = images.to(torch.bfloat16 if bf16 else torch.float32, copy=True, memory_format=torch.channels_last)
+        x = images.contiguous(memory_format=torch.channels_last)
+        x = x.to(torch.bfloat16 if bf16 else torch.float32, copy=True)
         with torch.autocast(x.device.type, torch.bfloat16, enabled=bf16):
             x = self.layers(self.normalizer(x))
         return self.norm(x.float()).relu()

@@ -178,7 +178,7 @@ class ConvNet(nn.Module):
         self.size = self(torch.zeros(1, channels, height, width)).numel()
 
     def forward(self, images: Tensor) -> Tensor:
-        x = images.to(torch.float32, copy=True, memory_format=torch.channels_last).mul_(self.scale)  # from 0 to 1
+        x = images.contiguous(memory_format=torch.channels_last) * self.scale  # from 0 to 1
         for layer in self.layers:
             x = layer(x).relu()
         return x.flatten(1)
@@ -465,7 +465,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
 
         online = weights_of(nets.encoder, nets.critics)
         targets = weights_of(nets.target_encoder, nets.target_critics)
-        windows = [NStepWindow(args.n_step, args.gamma) for _ in envs]
+        window = NStepWindow(args.n_step, args.gamma)
         done = np.ones(len(envs), bool)
         readings: dict[str, Any] = {}
         while run.steps < run.total:
@@ -486,15 +486,15 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             for index, (seen, reward, terminated, truncated, info) in enumerate(outcomes):
                 next_obs = to_arrays(space, seen)
                 done[index] = bool(terminated or truncated)
-
-                # Remember. Random steps make 1-step rows: a longer return would value them, and not the actor.
                 scales.observe(reward, done[index], index)
-                window = windows[index]
-                window.push(latest[index], chosen[index], reward, next_obs, terminated, truncated or warming_up)
-                if window.ready() and (done[index] or rounds):
-                    replay.add(**window.take())
+                cut = truncated or warming_up  # a longer return would value the random steps, not the actor
+                window.push(latest[index], chosen[index], reward, next_obs, terminated, cut, env_index=index)
                 latest[index] = next_obs
                 run.count_step(reward, done[index], info, index)
+
+            # Remember.
+            if window.ready() and (rounds or any(done)):
+                replay.add(**window.take())
 
             # Learn: the critics at every update; the actor, T and the targets at every `policy_delay`-th.
             if rounds and step >= args.learning_starts and len(replay):

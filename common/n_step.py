@@ -1,6 +1,6 @@
-"""Turns one env's steps into n-step transitions."""
+"""Turns steps into n-step transitions."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +21,7 @@ def _stack(name: str, rows: tuple) -> dict[str, np.ndarray]:
 
 
 class NStepWindow:
-    """The last n steps of one episode. Keep one window per env.
+    """The last n steps of an episode; with several envs, of each one's, as told apart by `env_index`.
 
     Each step becomes exactly one transition. It spans k = n steps, or fewer at the episode's end:
 
@@ -40,7 +40,7 @@ class NStepWindow:
             raise ValueError(f"n must be at least 1 and gamma in [0, 1], not {n} and {gamma}")
         self.n = n
         self.gamma = gamma
-        self._open: deque[tuple[Any, np.ndarray, dict, float]] = deque()  # steps still waiting for rewards
+        self._open: dict[int, deque] = defaultdict(deque)  # by env, the steps still waiting for rewards
         self._complete: list[tuple] = []
 
     def push(
@@ -52,15 +52,17 @@ class NStepWindow:
         terminated: bool,
         truncated: bool,
         next_mask: ArrayLike | None = None,
+        env_index: int = 0,
         **extras: ArrayLike,
     ) -> None:
         """Copy in a step. It completes the transition that began n steps ago, or at an episode's end all of them."""
-        self._open.append((_copy(obs), np.array(action), _copy(extras), float(reward)))
-        while len(self._open) >= (1 if terminated or truncated else self.n):
-            total = sum(self.gamma**k * step[-1] for k, step in enumerate(self._open))
-            discount = 0.0 if terminated else self.gamma ** len(self._open)
+        steps = self._open[env_index]
+        steps.append((_copy(obs), np.array(action), _copy(extras), float(reward)))
+        while len(steps) >= (1 if terminated or truncated else self.n):
+            total = sum(self.gamma**k * step[-1] for k, step in enumerate(steps))
+            discount = 0.0 if terminated else self.gamma ** len(steps)
             mask = None if next_mask is None else np.array(next_mask)
-            self._complete.append((*self._open.popleft()[:-1], total, discount, _copy(next_obs), mask))
+            self._complete.append((*steps.popleft()[:-1], total, discount, _copy(next_obs), mask))
 
     def ready(self) -> int:
         """How many transitions `take` would return."""

@@ -74,3 +74,16 @@ def test_a_named_array_comes_out_with_the_value_of_the_rows_first_step():
         window.push([step], 0, 1.0, [step + 1], step == 2, False, cost=cost, late=step > 0)
     rows = window.take()
     assert rows["cost"].tolist() == [[0, 0], [1, 1], [2, 2]] and rows["late"].tolist() == [False, True, True]
+
+
+def test_envs_that_share_a_window_keep_their_returns_apart():
+    window = NStepWindow(2, 0.5)
+    window.push(0, 0, 1.0, 1, False, False, env_index=0)
+    window.push(10, 0, 100.0, 11, True, False, env_index=1)
+    window.push(1, 0, 2.0, 2, False, False, env_index=0)
+    window.push(20, 0, 400.0, 21, False, False, env_index=1)
+    rows = window.take()
+    assert rows["obs"].tolist() == [10, 0]
+    assert rows["next_obs"].tolist() == [11, 2]
+    assert rows["reward"].tolist() == [100, 2]
+    assert rows["discount"].tolist() == [0, 0.25]
