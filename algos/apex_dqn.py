@@ -141,6 +141,7 @@ class Args:
     n_step: Size = 3  # rewards summed before the target bootstraps
     double: bool = True  # the online network chooses the next action, and the target network values it
     lr: PositiveFloat | None = None  # Adam's step size; None is 5e-4, 5e-4 or 2e-4
+    final_lr_scale: Fraction = 0.1  # it falls linearly to this share, which settles the policy; 1 keeps it
     max_grad_norm: NonNegativeFloat = 10.0  # clip the gradient to this norm; 0 is off
     target_every: Count | None = None  # steps between moves of the target network; None is 250, 1000 or 4000
     tau: Fraction = 1.0  # how far it moves: 1 is a copy; for soft updates try --target-every 1 --tau 0.005
@@ -155,7 +156,7 @@ class Args:
     buffer_size: Count = 1_000_000  # rows kept
     alpha: Fraction | None = None  # strength of prioritizing; None is 0.6 for proportional, 0.7 rank, 0.4 lap
     beta: Fraction | None = None  # first exponent of the importance weights; None is 0.4 for proportional, 0.5 rank
-    anneal_steps: Count | None = None  # beta reaches 1 at this step; None is --total-timesteps
+    anneal_steps: Count | None = None  # when the step size has fallen, and beta is 1; None is --total-timesteps
     loss: Literal["mse", "huber"] | None = None  # of the TD errors; None is huber for lap, otherwise mse
     priority_eps: NonNegativeFloat = 1e-6  # proportional: added to each |error|
     min_priority: PositiveFloat = 1.0  # lap: the floor under each |error| of scaled rewards; also the Huber threshold
@@ -205,7 +206,7 @@ class ConvNet(nn.Module):
         self.size = self(torch.zeros(1, channels, height, width)).numel()
 
     def forward(self, images: Tensor) -> Tensor:
-        x = images.to(torch.float32, copy=True, memory_format=torch.channels_last).mul_(self.scale)  # from 0 to 1
+        x = images.contiguous(memory_format=torch.channels_last) * self.scale  # from 0 to 1
         for layer in self.layers:
             x = layer(x).relu()
         return x.flatten(1)
@@ -388,8 +389,10 @@ def linear(start: float, end: float, progress: float) -> float:
 
 def step_size(step: int, args: Any) -> float:
     """After a warm start it rises from 0, as a full one would undo the policy."""
-    span = max(1, min(10_000, ((args.anneal_steps or args.total_timesteps) - args.learning_starts) / 2))
-    return args.lr * (linear(0, 1, max(1, step - args.learning_starts) / span) if args.init_from else 1)
+    length = args.anneal_steps or args.total_timesteps
+    span = max(1, min(10_000, (length - args.learning_starts) / 2))
+    rise = linear(0, 1, max(1, step - args.learning_starts) / span) if args.init_from else 1
+    return args.lr * linear(1, args.final_lr_scale, step / length) * rise
 
 
 def target_moves(updates: int, args: Any) -> int:
@@ -419,7 +422,7 @@ def rollouts(policy: "Policy", envs: list, epsilon: float, rng: np.random.Genera
     """Transitions with their errors, and news for the learner. Between rollouts the policy gets fresh weights."""
     args = policy.args
     space = envs[0].observation_space
-    windows = [NStepWindow(args.n_step, args.gamma) for _ in envs]
+    window = NStepWindow(args.n_step, args.gamma)
     latest = np.array([to_input(space, space.sample())] * len(envs))  # each env's observation
     done = np.ones(len(envs), bool)
     so_far: list[list[float]] = [[] for _ in envs]  # the rewards of each env's episode
@@ -430,7 +433,7 @@ def rollouts(policy: "Policy", envs: list, epsilon: float, rng: np.random.Genera
                 latest[index] = to_input(space, envs[index].reset(seed=int(rng.integers(2**31)))[0])
                 so_far[index] = []
             values = action_values(policy.q, policy.normalizer(latest), "cpu")  # (envs, actions)
-            for index, (env, window) in enumerate(zip(envs, windows, strict=True)):
+            for index, env in enumerate(envs):
                 action = epsilon_greedy(values[index], epsilon, rng)
                 seen, reward, terminated, truncated, info = env.step(to_env_action(env.action_space, action))
                 next_obs = to_input(space, seen)
@@ -442,11 +445,9 @@ def rollouts(policy: "Policy", envs: list, epsilon: float, rng: np.random.Genera
                 reward, terminated = as_learned(reward, terminated, info, args)
                 news["rewards"].append(reward)
                 policy.scales.observe(reward)
-                window.push(latest[index], action, reward, next_obs, terminated, truncated)
+                window.push(latest[index], action, reward, next_obs, terminated, truncated, env_index=index)
                 latest[index] = next_obs
-        rows = {}
-        if taken := [window.take() for window in windows if window.ready()]:
-            rows = {name: np.concatenate([each[name] for each in taken]) for name in taken[0]}
+        if rows := window.take() if window.ready() else {}:
             rows["errors"] = first_errors(policy, rows)
         yield rows | {"news": json.dumps(news)}
 

@@ -111,6 +111,7 @@ class Args:
     n_step: Size = 1  # rewards summed before the target bootstraps
     double: bool = True  # the online network chooses the next action, and the target network values it
     lr: PositiveFloat = 1e-3  # Adam's step size
+    final_lr_scale: Fraction = 0.1  # it falls linearly to this share, which settles the policy; 1 keeps it
     max_grad_norm: NonNegativeFloat = 10.0  # clip the gradient to this norm; 0 is off
     target_every: Count = 20  # steps between moves of the target network
     tau: Fraction = 1.0  # how far it moves: 1 is a copy; for soft updates try --target-every 1 --tau 0.005
@@ -127,7 +128,7 @@ class Args:
     buffer_size: Count = 1_000_000  # rows kept
     alpha: Fraction | None = None  # strength of prioritizing; None is 0.6 for proportional, 0.7 rank, 0.4 lap
     beta: Fraction | None = None  # first exponent of the importance weights; None is 0.4 for proportional, 0.5 rank
-    anneal_steps: Count | None = None  # beta reaches 1 at this step; None is --total-timesteps
+    anneal_steps: Count | None = None  # when the step size has fallen, and beta is 1; None is --total-timesteps
     loss: Literal["mse", "huber"] | None = None  # of the TD errors; None is huber for lap, otherwise mse
     priority_eps: NonNegativeFloat = 1e-6  # proportional: added to each |error|
     min_priority: PositiveFloat = 1.0  # lap: the floor under each |error| of scaled rewards; also the Huber threshold
@@ -171,7 +172,7 @@ class ConvNet(nn.Module):
         self.size = self(torch.zeros(1, channels, height, width)).numel()
 
     def forward(self, images: Tensor) -> Tensor:
-        x = images.to(torch.float32, copy=True, memory_format=torch.channels_last).mul_(self.scale)  # from 0 to 1
+        x = images.contiguous(memory_format=torch.channels_last) * self.scale  # from 0 to 1
         for layer in self.layers:
             x = layer(x).relu()
         return x.flatten(1)
@@ -406,8 +407,10 @@ def linear(start: float, end: float, progress: float) -> float:
 
 def step_size(step: int, args: Any) -> float:
     """After a warm start it rises from 0, as a full one would undo the policy."""
-    span = max(1, min(10_000, ((args.anneal_steps or args.total_timesteps) - args.learning_starts) / 2))
-    return args.lr * (linear(0, 1, max(1, step - args.learning_starts) / span) if args.init_from else 1)
+    length = args.anneal_steps or args.total_timesteps
+    span = max(1, min(10_000, (length - args.learning_starts) / 2))
+    rise = linear(0, 1, max(1, step - args.learning_starts) / span) if args.init_from else 1
+    return args.lr * linear(1, args.final_lr_scale, step / length) * rise
 
 
 # ---- The loop
@@ -431,7 +434,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         parts = {"target": target_q, "adam": adam, "scales": scales, "replay": replay}
         run = Run(policy, env_fn, on_eval, rng, parts, closing)  # a checkpoint holds the policy and those parts
 
-        windows = [NStepWindow(args.n_step, args.gamma) for _ in envs]
+        window = NStepWindow(args.n_step, args.gamma)
         latest = np.array([to_input(space, space.sample())] * len(envs))  # each env's observation
         done = np.ones(len(envs), bool)
         heads = np.zeros(len(envs), int)  # the one that each env's episode follows
@@ -447,24 +450,24 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             warming_up = step <= args.learning_starts and not args.init_from
             epsilon = 1.0 if warming_up else linear(args.epsilon_start, args.epsilon_end, step / args.epsilon_steps)
             values = head_values(q, normalizer(latest), args.device)  # (K, envs, actions)
-            for index, (env, window) in enumerate(zip(envs, windows, strict=True)):
+            for index, env in enumerate(envs):
                 action = epsilon_greedy(values[heads[index], index], epsilon, rng)
                 seen, reward, terminated, truncated, info = env.step(to_env_action(env.action_space, action))
                 next_obs = to_input(space, seen)
                 done[index] = bool(terminated or truncated)
                 run.count_step(reward, done[index], info, index)
-
-                # Remember, and draw once and for all which heads may learn from each row.
                 reward, terminated = as_learned(reward, terminated, info, args)
                 scales.observe(reward)
-                window.push(latest[index], action, reward, next_obs, terminated, truncated)
-                if window.ready() and (done[index] or rounds):
-                    mask = rng.random((window.ready(), args.num_heads)) < args.mask_prob
-                    transitions = window.take()
-                    replay.add(mask=mask, **transitions)
-                    if policy.normalizing:
-                        normalizer.observe(transitions["obs"])
+                window.push(latest[index], action, reward, next_obs, terminated, truncated, env_index=index)
                 latest[index] = next_obs
+
+            # Remember, and draw once and for all which heads may learn from each row.
+            if window.ready() and (rounds or any(done)):
+                mask = rng.random((window.ready(), args.num_heads)) < args.mask_prob
+                transitions = window.take()
+                replay.add(mask=mask, **transitions)
+                if policy.normalizing:
+                    normalizer.observe(transitions["obs"])
 
             # Learn. One step of many envs can pass several periods, and each is owed its updates.
             if step >= args.learning_starts and len(replay):

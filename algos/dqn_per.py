@@ -103,6 +103,7 @@ class Args:
     n_step: Size = 3  # rewards summed before the target bootstraps
     double: bool = True  # the online network chooses the next action, and the target network values it
     lr: PositiveFloat = 5e-4  # Adam's step size
+    final_lr_scale: Fraction = 0.1  # it falls linearly to this share, which settles the policy; 1 keeps it
     weight_decay: NonNegativeFloat = 0.0  # L2 penalty, added to the gradient (not AdamW's kind)
     max_grad_norm: NonNegativeFloat = 10.0  # clip the gradient to this norm; 0 is off
     target_every: Count = 250  # steps between moves of the target network
@@ -120,7 +121,7 @@ class Args:
     buffer_size: Count = 1_000_000  # rows kept
     alpha: Fraction | None = None  # strength of prioritizing; None is 0.6 for proportional, 0.7 rank, 0.4 lap
     beta: Fraction | None = None  # first exponent of the importance weights; None is 0.4 for proportional, 0.5 rank
-    anneal_steps: Count | None = None  # beta reaches 1 at this step; None is --total-timesteps
+    anneal_steps: Count | None = None  # when the step size has fallen, and beta is 1; None is --total-timesteps
     loss: Literal["mse", "huber"] | None = None  # of the TD errors; None is huber for lap, otherwise mse
     priority_eps: NonNegativeFloat = 1e-6  # proportional: added to each |error|
     min_priority: PositiveFloat = 1.0  # lap: the floor under each |error| of scaled rewards; also the Huber threshold
@@ -327,8 +328,10 @@ def linear(start: float, end: float, progress: float) -> float:
 
 def step_size(step: int, args: Any) -> float:
     """After a warm start it rises from 0, as a full one would undo the policy."""
-    span = max(1, min(10_000, ((args.anneal_steps or args.total_timesteps) - args.learning_starts) / 2))
-    return args.lr * (linear(0, 1, max(1, step - args.learning_starts) / span) if args.init_from else 1)
+    length = args.anneal_steps or args.total_timesteps
+    span = max(1, min(10_000, (length - args.learning_starts) / 2))
+    rise = linear(0, 1, max(1, step - args.learning_starts) / span) if args.init_from else 1
+    return args.lr * linear(1, args.final_lr_scale, step / length) * rise
 
 
 # ---- The loop
@@ -353,7 +356,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         parts = {"target": target_q, "adam": adam, "scales": scales, "replay": replay}
         run = Run(policy, env_fn, on_eval, rng, parts, closing)  # a checkpoint holds the policy and those parts
 
-        windows = [NStepWindow(args.n_step, args.gamma) for _ in envs]
+        window = NStepWindow(args.n_step, args.gamma)
         latest = np.zeros((len(envs), flatdim(space)), np.float32)  # each env's observation
         done = np.ones(len(envs), bool)
         readings: dict[str, Any] = {}
@@ -369,24 +372,24 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             warming_up = step <= args.learning_starts and not args.init_from
             epsilon = 1.0 if warming_up else linear(args.epsilon_start, args.epsilon_end, step / args.epsilon_steps)
             values = np.where(legal, action_values(q, normalizer(latest), args.device), -np.inf)  # (envs, actions)
-            for index, (env, window) in enumerate(zip(envs, windows, strict=True)):
+            for index, env in enumerate(envs):
                 action = epsilon_greedy(values[index], epsilon, rng)
                 seen, reward, terminated, truncated, info = env.step(to_env_action(env.action_space, action))
                 next_obs = to_vector(space, seen)
                 done[index] = bool(terminated or truncated)
                 mask = None if terminated else find_mask(args, env, seen, info)
                 legal[index] = legal_actions(env.action_space, mask, done[index])
-
-                # Remember.
                 scales.observe(reward)
-                window.push(latest[index], action, reward, next_obs, terminated, truncated, next_mask=legal[index])
-                if window.ready() and (done[index] or rounds):
-                    transitions = window.take()
-                    replay.add(**transitions)
-                    if args.normalize_obs:
-                        normalizer.observe(transitions["obs"])
+                window.push(latest[index], action, reward, next_obs, terminated, truncated, legal[index], index)
                 latest[index] = next_obs
                 run.count_step(reward, done[index], info, index)
+
+            # Remember.
+            if window.ready() and (rounds or any(done)):
+                transitions = window.take()
+                replay.add(**transitions)
+                if args.normalize_obs:
+                    normalizer.observe(transitions["obs"])
 
             # Learn. One step of many envs can pass several periods, and each is owed its updates.
             if step >= args.learning_starts and len(replay):

@@ -12,9 +12,10 @@
 
 How it differs from dqn_per.py: convolutions come before the MLP, the replay keeps each frame once (7 GB for a
 million Atari steps), and Atari games are preprocessed. On those, Q learns from clipped rewards and takes a lost life
-for an ending; every score that is reported is the raw one of a whole game. The update is the same:
+for an ending; every score that is reported is the raw one of a whole game. The update has one more term:
 
     y        = r + discount * Q'(s', argmax_a Q(s', a))       double DQN; with --no-double Q' chooses too
+               - 0.7 * min(1, max_b Q(s, b) - Q(s, a))        worse actions sink further, out of the reach of noise
     Q(s, a)  = V(s) + A(s, a) - mean_a A(s, a)                dueling; with --no-dueling a plain head
     Q        minimises the mean of w * loss(Q(s, a) - y)
     priority comes from |Q(s, a) - y|, and halves with each half-life of newer rows, down to a tenth
@@ -24,12 +25,12 @@ A MultiDiscrete or MultiBinary action is one joint choice, so the network has an
 
 DQN: Mnih et al. 2015, Nature 518. Double: van Hasselt et al. 2016, arXiv:1509.06461.
 Dueling: Wang et al. 2016, arXiv:1511.06581. PER: Schaul et al. 2016, arXiv:1511.05952.
-MinAtar: Young and Tian 2019, arXiv:1903.03176. Nature DQN's own settings are at the end of this file.
+Advantage learning: Bellemare et al. 2016, arXiv:1512.04860. MinAtar: Young and Tian 2019, arXiv:1903.03176.
 Unlike the papers: centred images, LayerNorm, Adam with a falling step size, fewer and larger updates, and mild
-priorities as in Beyond the Rainbow, arXiv:2411.03820; V and A share all hidden layers; FIRE begins each life.
-The n-step returns are not corrected for the policy having changed. A step is four emulator frames.
---resume is exact on a CPU with one env and a saved replay, except on MinAtar, whose sticky action outlives a reset.
-With several envs the episodes in flight restart.
+priorities as in Beyond the Rainbow, arXiv:2411.03820; V and A share all hidden layers; FIRE begins each life; the
+gap is Q's own, and capped. The n-step returns are not corrected for the policy having changed. A step is four frames.
+--resume restarts the episodes in flight. With --num-envs 1 and a saved replay it is exact on a CPU, except on MinAtar,
+whose sticky action outlives a reset.
 """
 
 import argparse
@@ -105,7 +106,7 @@ class Args:
     save_replay: bool = True  # in checkpoints; without it a resumed run first plays --learning-starts steps again
     device: Annotated[str, BeforeValidator(str)] = "cpu"  # where the networks run, such as cuda
     threads: Few = 1  # CPU threads for torch
-    num_envs: Few = 1  # envs stepped together
+    num_envs: Few = 16  # envs stepped together, which makes acting cheap; 1 for one simulator, or an exact --resume
     atari_preprocessing: Switch = None  # skip, shrink and stack the emulator's frames; None is on for Atari ids
     clip_rewards: Switch = None  # learn from rewards clipped to -1..1; None is on for Atari alone
     life_loss: bool = True  # Atari: learn as if a lost life ended the episode
@@ -122,6 +123,7 @@ class Args:
     gamma: Fraction = 0.99  # discount per step
     n_step: Size = 3  # rewards summed before the target bootstraps
     double: bool = True  # the online network chooses the next action, and the target network values it
+    widen_gaps: Fraction = 0.7  # advantage learning: the share of its gap that an action's target loses; 0 is off
     lr: PositiveFloat | None = None  # Adam's step size; None is 3e-4, or 1e-3 if small
     final_lr_scale: Fraction = 0.1  # it falls linearly to this share, which settles the policy; 1 keeps it
     max_grad_norm: NonNegativeFloat = 10.0  # clip the gradient to this norm; 0 is off
@@ -212,7 +214,7 @@ class ConvNet(nn.Module):
         self.size = self(torch.zeros(1, channels, height, width), torch.float32).numel()
 
     def forward(self, images: Tensor, dtype: torch.dtype) -> Tensor:
-        x = images.to(dtype, copy=True, memory_format=torch.channels_last)
+        x = images.contiguous(memory_format=torch.channels_last).to(dtype, copy=True)  # in one call it is half as fast
         x = self.normalizer(x) if self.normalizer else x.div_(self.limit)
         for layer in self.layers:
             x = layer(x).relu_()
@@ -349,7 +351,9 @@ def q_loss(q: nn.Module, target_q: nn.Module, rows: dict[str, Tensor], args: Any
         valuing = target_q(rows["next_obs"], rows["next_obs.vector"])
         choosing = q(rows["next_obs"], rows["next_obs.vector"]) if args.double else valuing
         target = td_target(rows["reward"], rows["discount"], choosing, valuing)
-    values = q(rows["obs"], rows["obs.vector"]).gather(1, rows["action"][:, None]).squeeze(1)  # (batch,)
+    every_value = q(rows["obs"], rows["obs.vector"])  # (batch, actions)
+    values = every_value.gather(1, rows["action"][:, None]).squeeze(1)  # (batch,)
+    target -= args.widen_gaps * (every_value.amax(dim=1) - values).detach().clamp(max=1)
     return td_loss(values, target, rows["weights"], args.loss, args.min_priority), values.detach() - target
 
 
@@ -423,7 +427,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         run = Run(policy, env_fn, on_eval, rng, parts, closing)  # a checkpoint holds the policy and those parts
 
         learning_starts = args.learning_starts + (0 if args.save_replay else run.steps)  # an unsaved replay refills
-        windows = [NStepWindow(args.n_step, args.gamma) for _ in envs]
+        window = NStepWindow(args.n_step, args.gamma)
         latest = [to_arrays(space, space.sample())] * len(envs)  # each env's observation
         done = np.ones(len(envs), bool)
         readings: dict[str, Any] = {}
@@ -437,24 +441,24 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             warming_up = step <= args.learning_starts and not args.init_from
             epsilon = 1.0 if warming_up else linear(args.epsilon_start, args.epsilon_end, step / args.epsilon_steps)
             values = action_values(q, policy.normalizer, latest, args.device)  # (envs, actions)
-            for index, (env, window) in enumerate(zip(envs, windows, strict=True)):
+            for index, env in enumerate(envs):
                 action = epsilon_greedy(values[index], epsilon, rng)
                 seen, reward, terminated, truncated, info = env.step(to_env_action(env.action_space, action))
                 next_obs = to_arrays(space, seen)
                 done[index] = bool(terminated or truncated)
                 run.count_step(reward, done[index], info, index)
-
-                # Remember.
                 reward, terminated = as_learned(reward, terminated, info, args)
                 scales.observe(reward)
-                window.push(latest[index], action, reward, next_obs, terminated, truncated)
-                if window.ready() and (done[index] or rounds):
-                    transitions = {name.removesuffix(".image"): x for name, x in window.take().items()}
-                    replay.add(**transitions)
-                    policy.normalizer.observe(transitions["obs.vector"])
-                    if args.normalize_images:
-                        q.conv.normalizer.observe(transitions["obs"][-1])
+                window.push(latest[index], action, reward, next_obs, terminated, truncated, env_index=index)
                 latest[index] = next_obs
+
+            # Remember.
+            if window.ready() and (rounds or any(done)):
+                transitions = {name.removesuffix(".image"): x for name, x in window.take().items()}
+                replay.add(**transitions)
+                policy.normalizer.observe(transitions["obs.vector"])
+                if args.normalize_images:
+                    q.conv.normalizer.observe(transitions["obs"][-1])
 
             # Learn. One step of many envs can pass several periods, and each is owed its updates.
             if step >= learning_starts and len(replay):
@@ -941,7 +945,7 @@ RECIPES = {
     "nature": """--env-id BreakoutNoFrameskip-v4 --total-timesteps 5e7 --no-double --no-dueling --n-step 1 --lr 1e-4
         --replay uniform --target-every 4e4 --learning-starts 5e4 --epsilon-end 0.1 --epsilon-steps 1e6
         --eval-epsilon 0.05 --no-layer-norm --final-lr-scale 1 --train-every 4 --batch-size 32 --loss huber
-        --no-normalize-images --precision fp32""",
+        --no-normalize-images --precision fp32 --num-envs 1 --widen-gaps 0""",
 }
 
 if __name__ == "__main__":

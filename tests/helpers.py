@@ -32,7 +32,7 @@ SMALL = {
     "ddpg_her": SMALL_REPLAY,
     "ddpg_per": SMALL_REPLAY,
     "dqn_per": f"{SMALL_REPLAY} --target-every 50",
-    "dqn_per_atari": f"{SMALL_REPLAY} --target-every 50 --train-every 4",
+    "dqn_per_atari": f"{SMALL_REPLAY} --target-every 50 --train-every 4 --num-envs 1",
     "ensemble_ddpg": f"{SMALL_REPLAY} --head-hidden 8 --num-heads 3",
     "ppo": "--hidden 16 --num-envs 2 --rollout-steps 100 --epochs 2",
     "ppo_lstm": "--hidden 16 --lstm-size 8 --num-envs 2 --rollout-steps 100 --epochs 2",

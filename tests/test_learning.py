@@ -160,6 +160,12 @@ def test_the_step_size_falls(name, tmp_path):
     assert checkpoint(tmp_path)[optimizer]["param_groups"][0]["lr"] == pytest.approx(0.006)
 
 
+@pytest.mark.parametrize("name", ["bootstrapped_dqn", "dqn_per", "dqn_per_atari"])
+def test_a_dqns_step_size_falls(name, tmp_path):
+    train(name, tmp_path, f"{short(name)} --lr 0.01 --final-lr-scale 0.2 --anneal-steps 600")
+    assert checkpoint(tmp_path)["adam"]["param_groups"][0]["lr"] == pytest.approx(0.006)
+
+
 @pytest.mark.parametrize("name", SQUASHING)
 def test_the_actor_is_delayed(name, tmp_path):
     train(name, tmp_path, f"{short(name)} --learning-starts 101 --train-every 2 --policy-delay 4")

@@ -48,16 +48,17 @@ RAW = {"normalize_obs": False, "normalize_rewards": False}
 PLAIN = dict.fromkeys(["normalize_rewards", "relative_errors", "actor_norm", "small_heads"], False) | {"half_life": 0}
 LACKED: dict[str, dict[str, Any]] = {  # what a run did, if it has no such flag and today's default does otherwise
     "a2c": RAW,
-    "apex_dqn": RAW,
-    "bootstrapped_dqn": RAW,
+    "apex_dqn": RAW | {"final_lr_scale": 1.0},
+    "bootstrapped_dqn": RAW | {"final_lr_scale": 1.0},
     "cem": {"normalize_obs": False},
     "ddpg_per": PLAIN | {"average_actor": False, "num_envs": 1, "slow_episodes": 0.0, "final_noise_scale": 1.0},
-    "dqn_per": RAW | {"action_masks": False},
+    "dqn_per": RAW | {"action_masks": False, "final_lr_scale": 1.0},
     "dqn_per_atari": {
         "normalize_images": False,
         "normalize_rewards": False,
         "final_lr_scale": 1.0,
         "precision": "fp32",
+        "widen_gaps": 0.0,
     },
     "ensemble_ddpg": PLAIN,
     "ppo": {"action_masks": False, "slow_steps": 0},

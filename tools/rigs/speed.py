@@ -172,7 +172,7 @@ def dqn_atari_sides() -> dict[str, Side]:
     shared |= {"buffer_size": 10_000}
     plain = {"double": False, "dueling": False, "layer_norm": False, "n_step": 1, "train_every": 4, "epsilon_steps": 1}
     theirs = atari_peer("DQN", 1, train_freq=4, exploration_initial_eps=0.05, **shared)
-    own = in_each_precision(dqn_per_atari, env_id="PongNoFrameskip-v4", **shared, **plain)
+    own = in_each_precision(dqn_per_atari, env_id="PongNoFrameskip-v4", num_envs=1, **shared, **plain)
     return {"Stable-Baselines3": theirs} | own
 
 
