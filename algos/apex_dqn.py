@@ -31,10 +31,10 @@ For such restarts on one machine, use --nnodes 1, lo and 127.0.0.1.
 torch.distributed has no authentication or encryption, and torchrun's own rendezvous unpickles what it is sent:
 use it only on a trusted network. This script's messages are plain arrays, and are never unpickled.
 
-Ape-X: Horgan et al. 2018, arXiv:1803.00933. Unlike the paper: Adam; the learner holds the replay, which is a ring;
-actors get weights after every rollout, and by default wait for a learner that falls behind. Timing decides the order
-of events, so a seed does not fix the run. --resume restarts the episodes in flight. Each worker makes its
-own envs, so name one of yours as my_module:MyEnv-v0, or give an env_fn that can be pickled. It does not run on Windows.
+Ape-X: Horgan et al. 2018, arXiv:1803.00933. Unlike the paper: dqn_per.py's Adam and mild priorities; the learner holds
+the replay, a ring; actors get weights after every rollout, and by default wait for a learner that falls behind. Timing
+decides the order of events, so a seed does not fix the run. --resume restarts the episodes in flight. Each worker makes
+its own envs, so name yours as my_module:MyEnv-v0, or give an env_fn that can be pickled. It does not run on Windows.
 """
 
 import copy
@@ -154,7 +154,7 @@ class Args:
     # PER and LAP
     replay: Literal["uniform", "proportional", "rank", "lap"] = "proportional"  # how rows are drawn
     buffer_size: Count = 1_000_000  # rows kept
-    alpha: Fraction | None = None  # strength of prioritizing; None is 0.6 for proportional, 0.7 rank, 0.4 lap
+    alpha: Fraction | None = None  # strength of prioritizing; None is 0.2 for proportional, 0.7 rank, 0.4 lap
     beta: Fraction | None = None  # first exponent of the importance weights; None is 0.4 for proportional, 0.5 rank
     anneal_steps: Count | None = None  # when the step size has fallen, and beta is 1; None is --total-timesteps
     loss: Literal["mse", "huber"] | None = None  # of the TD errors; None is huber for lap, otherwise mse
@@ -162,7 +162,7 @@ class Args:
     min_priority: PositiveFloat = 1.0  # lap: the floor under each |error| of scaled rewards; also the Huber threshold
     resort_every: Count | None = None  # rank: updates between sorts of the heap; None is one per 1000 rows
     weight_norm: Literal["batch", "replay"] = "batch"  # divide the weights by the largest in the batch or the replay
-    half_life: Whole | None = None  # a row's chance halves with each this many newer rows, down to a tenth; not rank
+    half_life: Whole | None = None  # newer rows that halve a row's chance; 0 is off, None is 30k for proportional
 
 
 def with_defaults(args: Args, space: Any) -> Any:
@@ -180,9 +180,10 @@ def with_defaults(args: Args, space: Any) -> Any:
         "epsilon_base": 0.1 if args.init_from else 0.4,
         "atari_preprocessing": atari,
         "eval_epsilon": 0.001 if atari else 0.0,
-        "alpha": DEFAULT_ALPHA[args.replay],
+        "alpha": 0.2 if args.replay == "proportional" else DEFAULT_ALPHA[args.replay],
         "beta": DEFAULT_BETA[args.replay],
         "loss": "huber" if args.replay == "lap" else "mse",
+        "half_life": 30_000 if args.replay == "proportional" else 0,
     }
     return replace(args, **{name: value for name, value in defaults.items() if vars(args)[name] is None})
 

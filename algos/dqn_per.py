@@ -12,15 +12,16 @@ with importance weights w, and with Q' a lagging copy of Q:
     y        = r + discount * Q'(s', argmax_a Q(s', a))       double DQN; with --no-double Q' chooses too
     Q(s, a)  = V(s) + A(s, a) - mean_a A(s, a)                dueling; with --no-dueling a plain head
     Q        minimises the mean of w * loss(Q(s, a) - y)
-    priority comes from |Q(s, a) - y|
+    priority comes from |Q(s, a) - y|, and halves with each half-life of newer rows, down to a tenth
 
 The loss is squared by default, so Q learns the mean return. Huber's leans to the median, and misses a rare jackpot.
 A MultiDiscrete or MultiBinary action is one joint choice, so the network has an output for every combination.
 
 DQN: Mnih et al. 2015, Nature 518. Double: van Hasselt et al. 2016, arXiv:1509.06461.
 Dueling: Wang et al. 2016, arXiv:1511.06581. PER: Schaul et al. 2016, arXiv:1511.05952.
-Unlike the papers: Adam, rewards scaled and not clipped, and V and A share all hidden layers. The n-step returns are
-not corrected for the policy having changed. With several envs, --resume restarts the episodes in flight.
+Unlike the papers: Adam with a falling step size, LayerNorm, mild priorities, rewards scaled and not clipped, and V
+and A share all hidden layers. The n-step returns are not corrected for the policy having changed.
+With several envs, --resume restarts the episodes in flight.
 """
 
 import copy
@@ -102,7 +103,7 @@ class Args:
     gamma: Fraction = 0.99  # discount per step
     n_step: Size = 3  # rewards summed before the target bootstraps
     double: bool = True  # the online network chooses the next action, and the target network values it
-    lr: PositiveFloat = 5e-4  # Adam's step size
+    lr: PositiveFloat = 1e-3  # Adam's step size
     final_lr_scale: Fraction = 0.1  # it falls linearly to this share, which settles the policy; 1 keeps it
     weight_decay: NonNegativeFloat = 0.0  # L2 penalty, added to the gradient (not AdamW's kind)
     max_grad_norm: NonNegativeFloat = 10.0  # clip the gradient to this norm; 0 is off
@@ -119,7 +120,7 @@ class Args:
     # PER and LAP
     replay: Literal["uniform", "proportional", "rank", "lap"] = "proportional"  # how rows are drawn
     buffer_size: Count = 1_000_000  # rows kept
-    alpha: Fraction | None = None  # strength of prioritizing; None is 0.6 for proportional, 0.7 rank, 0.4 lap
+    alpha: Fraction | None = None  # strength of prioritizing; None is 0.2 for proportional, 0.7 rank, 0.4 lap
     beta: Fraction | None = None  # first exponent of the importance weights; None is 0.4 for proportional, 0.5 rank
     anneal_steps: Count | None = None  # when the step size has fallen, and beta is 1; None is --total-timesteps
     loss: Literal["mse", "huber"] | None = None  # of the TD errors; None is huber for lap, otherwise mse
@@ -127,7 +128,7 @@ class Args:
     min_priority: PositiveFloat = 1.0  # lap: the floor under each |error| of scaled rewards; also the Huber threshold
     resort_every: Count | None = None  # rank: updates between sorts of the heap; None is one per 1000 rows
     weight_norm: Literal["batch", "replay"] = "batch"  # divide the weights by the largest in the batch or the replay
-    half_life: Whole | None = None  # a row's chance halves with each this many newer rows, down to a tenth; not rank
+    half_life: Whole | None = None  # newer rows that halve a row's chance; 0 is off, None is 30k for proportional
 
 
 def with_defaults(args: Args) -> Any:
@@ -135,9 +136,10 @@ def with_defaults(args: Args) -> Any:
     defaults: dict[str, Any] = {
         "total_timesteps": 100_000,
         "epsilon_start": max(0.1, args.epsilon_end) if args.init_from else 1.0,
-        "alpha": DEFAULT_ALPHA[args.replay],
+        "alpha": 0.2 if args.replay == "proportional" else DEFAULT_ALPHA[args.replay],
         "beta": DEFAULT_BETA[args.replay],
         "loss": "huber" if args.replay == "lap" else "mse",
+        "half_life": 30_000 if args.replay == "proportional" else 0,
     }
     return replace(args, **{name: value for name, value in defaults.items() if vars(args)[name] is None})
 

@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
 from torch import tensor
 
-from algos import a2c, cem, ddpg_per, dqn_per, ppo, reinforce, tabular_q
+from algos import a2c, cem, ddpg_per, dqn_per, dqn_per_atari, ppo, reinforce, tabular_q
 
 
 def column(*values):
@@ -263,3 +263,15 @@ def test_ppo_diagnostics():
 
 def test_a_schedule_stops_at_its_end():
     assert [ppo.linear(1, 0.2, step / 100) for step in (0, 50, 100, 999)] == pytest.approx([1, 0.6, 0.2, 0.2])
+
+
+@pytest.mark.parametrize(("action", "value", "lost"), [(0, 3, 0), (1, 2.5, 0.6 * 0.5), (2, -4, 0.6 * 1)])
+def test_advantage_learning_lowers_a_target_by_a_share_of_its_capped_gap(action, value, lost):
+    rows = dict.fromkeys(["obs", "obs.vector", "next_obs", "next_obs.vector"])
+    rows |= {"action": tensor([action]), "weights": tensor([1.0]), "reward": tensor([1.0]), "discount": tensor([0.5])}
+    online = tensor([[3.0, 2.5, -4]], requires_grad=True)
+    args = dqn_per_atari.Args(widen_gaps=0.6, loss="mse")
+    loss, errors = dqn_per_atari.q_loss(lambda *_: online, lambda *_: tensor([[10.0, 20, 30]]), rows, args)
+    assert errors.item() == pytest.approx(error := value - (1 + 0.5 * 10 - lost))
+    loss.backward()
+    assert online.grad[0].tolist() == pytest.approx([2 * error * (each == action) for each in range(3)])

@@ -84,7 +84,7 @@ def new_settings(name: str, old: dict[str, Any]) -> dict[str, Any]:
     args.update(env_kwargs=untagged(old["env_kwargs"]), eval_env_kwargs={})
     if name in ("apex_dqn", "bootstrapped_dqn", "dqn_per_atari"):
         args.setdefault("atari_preprocessing", "ALE/" in args["env_id"] or "NoFrameskip" in args["env_id"])
-    if name == "dqn_per_atari":  # None was no half-life
+    if name in ("apex_dqn", "dqn_per", "dqn_per_atari"):  # None was no half-life
         args["half_life"] = args.get("half_life") or 0
     if args.get("anneal_steps") == args["total_timesteps"]:
         args["anneal_steps"] = None
