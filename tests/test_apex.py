@@ -40,7 +40,9 @@ def test_an_actor_sends_its_own_errors():
     policy = apex.Policy(args, envs[0])
     policy.q.net.layers[0].weight.data[:], policy.q.net.layers[0].bias.data[:] = 4, 0  # Q(s, a) = 4s
     rollout = next(apex.rollouts(policy, envs, 1.0, np.random.default_rng(0)))
-    assert rollout["errors"].tolist() == [0 - (1.5 + 8 / 4), 4 - (1.5 + 12 / 4), 8 - (1 + 12 / 2)] * 2
+    by_state = [0 - (1.5 + 8 / 4), 4 - (1.5 + 12 / 4), 8 - (1 + 12 / 2)]
+    assert rollout["obs"][:, 0].tolist() == [0, 0, 1, 2, 1, 2]
+    assert rollout["errors"].tolist() == [by_state[int(state)] for state in rollout["obs"][:, 0]]
     assert json.loads(rollout["news"]) == {"rewards": [1] * 6, "episodes": [[3, 3, {}]] * 2, "masked": False}
 
 

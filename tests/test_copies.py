@@ -99,9 +99,7 @@ def test_the_actor_can_be_a_sequential(name, old, outputs, tmp_path):
 
 
 def test_a_field_of_ones_own_reaches_the_replay(tmp_path):
-    copy = edited(
-        "ddpg_per", tmp_path, ("truncated or off_course)", "truncated or off_course, cost=10 * latest[index][0])")
-    )
+    copy = edited("ddpg_per", tmp_path, ("env_index=index)", "env_index=index, cost=10 * latest[index][0])"))
     train_copy(copy, "ddpg_per", tmp_path / "run", toy("ddpg_per", "Count-v0"))
     replay = checkpoint(tmp_path / "run")["replay"]
     assert replay["data/cost"].tolist() == (10 * replay["data/obs"][:, 0]).tolist() and replay["data/cost"].any()

@@ -50,7 +50,7 @@ def test_an_agent_that_never_fires_still_plays_all_its_lives():
 
 @pytest.mark.parametrize("learning", [True, False])
 def test_clipping_and_lost_lives_are_for_learning_only(learning, tmp_path):
-    flags = "--env-id ALE/SpaceInvaders-v5 --total-timesteps 900 --hidden 8 --n-step 1 --buffer-size 1000"
+    flags = "--env-id ALE/SpaceInvaders-v5 --total-timesteps 900 --hidden 8 --n-step 1 --buffer-size 1000 --num-envs 1"
     train(
         "dqn_per_atari", tmp_path, f"{flags} --eval-episodes 1" + " --no-clip-rewards --no-life-loss" * (not learning)
     )
@@ -130,5 +130,5 @@ def test_a_longer_time_limit_lifts_the_emulators_too(limit):
 @pytest.mark.parametrize("name", ["dqn_per_atari", "bootstrapped_dqn"])
 def test_atari_without_preprocessing(name, tmp_path):
     flags = f"--env-id ALE/Pong-v5 --no-atari-preprocessing --hidden 4 --buffer-size 100 --run-dir {tmp_path}"
-    done = python(ROOT / "algos" / f"{name}.py", flags=f"{flags} --total-timesteps 16 --eval-episodes 0")
+    done = python(ROOT / "algos" / f"{name}.py", flags=f"{flags} --num-envs 1 --total-timesteps 16 --eval-episodes 0")
     assert checkpoint(tmp_path)["replay"]["frames"].shape[1:] == (3, 210, 160), done.stderr

@@ -50,7 +50,7 @@ def test_the_reducible_loss_example_applies_and_learns(tmp_path):
     assert (
         checkpoint(tmp_path / "run")["tally"]["reducible"] == logged(tmp_path / "run", "replay/reducible_rows")[-1] > 0
     )
-    assert masses.min() == pytest.approx(0.01**0.6) and masses.max() > masses.min()
+    assert masses.min() == pytest.approx(0.01**0.2) and masses.max() > masses.min()
 
 
 @pytest.mark.parametrize(("name", "flags"), re.findall(r"^\| \[`(\w+)\.py`.*`(--.*)` \|$", README, re.MULTILINE))
