@@ -179,7 +179,8 @@ def n_step_returns(reward: Any, next_value: Any, terminated: Any, truncated: Any
     for t in reversed(range(len(reward))):
         future = np.where(truncated[t], next_value[t], future)
         future = np.where(terminated[t], 0, future)
-        returns[t] = future = reward[t] + gamma * future
+        future = reward[t] + gamma * future
+        returns[t] = future
     return returns
 
 
@@ -228,7 +229,8 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                 chosen = actor(tensor(normalizer(latest))).sample().cpu().numpy()
             for index, (env, obs, action) in enumerate(zip(envs, latest.copy(), chosen, strict=True)):
                 seen, reward, terminated, truncated, info = env.step(to_env_action(env.action_space, action))
-                latest[index] = next_obs = to_vector(space, seen)
+                next_obs = to_vector(space, seen)
+                latest[index] = next_obs
                 done[index] = bool(terminated or truncated)
                 rollout.append((obs, action, next_obs, np.float32(reward), bool(terminated), bool(truncated)))
                 scales.observe(reward)
@@ -385,7 +387,8 @@ class Run:
 
     def __init__(self, policy: Policy, env_fn: Any, on_eval: Any, closing: ExitStack) -> None:
         self.policy = policy
-        self.args = args = policy.args
+        args = policy.args
+        self.args = args
         self.env_fn = env_fn
         self.on_eval = on_eval
         self.shape = {name: str(vars(args)[name]) for name in SHAPING} | {"actions": str(policy.env.action_space)}

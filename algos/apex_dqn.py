@@ -477,7 +477,8 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
 
         learning_starts = args.learning_starts + (0 if args.save_replay else run.steps)  # an unsaved replay refills
         leeway = args.num_actors * args.rollout_steps * args.updates_per_train / args.train_every  # a rollout each
-        owed = made = 0  # of the updates that the steps so far allow
+        owed = 0  # of the updates that the steps so far allow
+        made = 0
         readings: dict[str, Any] = {}
         while run.steps < run.total:
             # Send idle actors off with fresh weights, unless the learner is too far behind.
@@ -945,7 +946,8 @@ class Run:
 
     def __init__(self, policy: Policy, env_fn: Any, on_eval: Any, rng: Any, parts: dict, closing: ExitStack) -> None:
         self.policy = policy
-        self.args = args = policy.args
+        args = policy.args
+        self.args = args
         self.env_fn = env_fn
         self.on_eval = on_eval
         self.rng = rng
@@ -962,7 +964,8 @@ class Run:
             raise Refusal(f"remove NormalizeObservation and NormalizeReward: {SCRIPT} does that itself, and saves it")
         self.masked = policy.env.has_wrapper_attr("action_masks") or "action_mask" in str(policy.env.observation_space)
         self.take_folder(closing)
-        self.steps = self.saved_at = self.result["steps"]
+        self.steps = self.result["steps"]
+        self.saved_at = self.steps
         self.total = self.steps if self.solved() else args.total_timesteps
         print(f"saving to {self.folder}" + f", going on from step {self.steps}" * args.resume, flush=True)
         self.writer = closing.enter_context(SummaryWriter(self.folder, purge_step=self.steps and self.steps + 1))
@@ -1045,7 +1048,8 @@ class Run:
         if not (best := self.folder / "best.pt").exists() or mean >= restore(best, {}, {})["eval_return"]:
             write(best, self.states(self.modules | policy.parts) | {"steps": steps, "eval_return": mean})
         if (self.on_eval and self.on_eval(steps, mean)) or self.solved():
-            self.total = self.steps = steps  # learning has gone on since: keep the weights that earned the score
+            self.steps = steps  # learning has gone on since: keep the weights that earned the score
+            self.total = steps
             for name, part in policy.parts.items():
                 self.parts[name].load_state_dict(part.state_dict())
 

@@ -713,7 +713,8 @@ class Run:
 
     def __init__(self, policy: Policy, env_fn: Any, on_eval: Any, rng: Any, parts: dict, closing: ExitStack) -> None:
         self.policy = policy
-        self.args = args = policy.args
+        args = policy.args
+        self.args = args
         self.env_fn = env_fn
         self.on_eval = on_eval
         self.rng = rng
@@ -730,7 +731,8 @@ class Run:
             raise Refusal(f"remove NormalizeObservation and NormalizeReward: {SCRIPT} does that itself, and saves it")
         self.masked = policy.env.has_wrapper_attr("action_masks") or "action_mask" in str(policy.env.observation_space)
         self.take_folder(closing)
-        self.steps = self.saved_at = self.result["steps"]
+        self.steps = self.result["steps"]
+        self.saved_at = self.steps
         self.total = self.steps if self.solved() else args.total_timesteps
         print(f"saving to {self.folder}" + f", going on from step {self.steps}" * args.resume, flush=True)
         self.writer = closing.enter_context(SummaryWriter(self.folder, purge_step=self.steps and self.steps + 1))

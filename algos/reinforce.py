@@ -343,7 +343,8 @@ class Run:
 
     def __init__(self, policy: Policy, env_fn: Any, on_eval: Any, closing: ExitStack) -> None:
         self.policy = policy
-        self.args = args = policy.args
+        args = policy.args
+        self.args = args
         self.env_fn = env_fn
         self.on_eval = on_eval
         self.shape = {name: str(vars(args)[name]) for name in SHAPING} | {"actions": str(policy.env.action_space)}

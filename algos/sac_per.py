@@ -740,7 +740,8 @@ class Policy:
 def play(policy: Policy, env: Any, seed: int) -> tuple[float, dict[str, Any]]:
     """One episode's return, and its last info with the readings of its value."""
     first, info = env.reset(seed=seed)
-    obs = first = copy.deepcopy(first)
+    first = copy.deepcopy(first)
+    obs = first
     rewards = []
     while True:
         obs, reward, terminated, truncated, info = env.step(policy(obs))
@@ -758,7 +759,8 @@ class Run:
 
     def __init__(self, policy: Policy, env_fn: Any, on_eval: Any, rng: Any, parts: dict, closing: ExitStack) -> None:
         self.policy = policy
-        self.args = args = policy.args
+        args = policy.args
+        self.args = args
         self.env_fn = env_fn
         self.on_eval = on_eval
         self.rng = rng
@@ -774,7 +776,8 @@ class Run:
         if normalized and policy.env.get_wrapper_attr("update_running_mean") and not args.resume:
             raise Refusal(f"remove NormalizeObservation and NormalizeReward: {SCRIPT} does that itself, and saves it")
         self.take_folder(closing)
-        self.steps = self.saved_at = self.result["steps"]
+        self.steps = self.result["steps"]
+        self.saved_at = self.steps
         self.total = self.steps if self.solved() else args.total_timesteps
         print(f"saving to {self.folder}" + f", going on from step {self.steps}" * args.resume, flush=True)
         self.writer = closing.enter_context(SummaryWriter(self.folder, purge_step=self.steps and self.steps + 1))
