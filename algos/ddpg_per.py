@@ -15,6 +15,7 @@ drawn by priority with importance weights w, and with ' marking a slowly followi
     priority comes from max_i |Q_i(s, a) - y|, the worse critic's error, over the recent mean of that;
              it halves with each half-life of newer rows, down to a tenth
     noise    is Gaussian, but in some episodes it drifts, which is what finds a sparse reward; both kinds fade
+    discount is lower in the first half of a run: a short horizon finds a good gait, and a long one keeps it safe
 
 DDPG: Lillicrap et al. 2016, arXiv:1509.02971. TD3: Fujimoto et al. 2018, arXiv:1802.09477.
 PER: Schaul et al. 2016, arXiv:1511.05952. LAP: Fujimoto et al. 2020, arXiv:2007.06049.
@@ -86,9 +87,9 @@ class Args:
     env_kwargs: Json = field(default_factory=dict)  # for the env; max_episode_steps sets its time limit, and -1 is none
     eval_env_kwargs: Json = field(default_factory=dict)  # laid over those in evaluation, for held-out data
     seed: Whole = 1  # seeds the training run; evaluation has fixed seeds of its own
-    total_timesteps: Count | None = None  # env steps to train for; None is 800k, or with --resume the run's own
+    total_timesteps: Count | None = None  # env steps to train for; None is 1M, or with --resume the run's own
     run_dir: Folder | None = None  # where the run is saved; None is a new folder under ./runs
-    eval_every: Count = 10_000  # steps between evaluations
+    eval_every: Count | None = None  # steps between evaluations; None is a fiftieth of the run, and at least 10k
     eval_episodes: Annotated[Whole, Field(le=10**6)] = 10  # in each; 0 scores the latest training episodes
     stop_at_return: float | None = None  # stop at the first evaluation that reaches this mean return
     init_from: Folder | None = None  # a run's folder, or its best.pt: begin with what it learned
@@ -96,7 +97,7 @@ class Args:
     checkpoint_every: Count = 50_000  # save at the first episode end after each this many steps, or five minutes
     device: Annotated[str, BeforeValidator(str)] = "cpu"  # where the networks run, such as cuda
     threads: Few = 1  # CPU threads for torch
-    num_envs: Few = 1  # envs stepped together; 16 spend more steps and fewer updates, which can save time
+    num_envs: Few = 16  # envs stepped together; 1 needs fewer steps but more time, and resumes exactly
     subprocess_envs: bool = False  # give each env a worker process, which pays when a step is slow
 
     # The networks
@@ -111,19 +112,21 @@ class Args:
 
     # DDPG
     gamma: Fraction = 0.995  # discount per step
+    myopia: Annotated[float, Field(ge=1)] = 3.0  # it is raised to this power, which falls to 1 by half way; 1 is off
     n_step: Size = 3  # rewards summed before the target bootstraps
     actor_lr: PositiveFloat = 1e-3  # Adam's step size for the actor
     critic_lr: PositiveFloat = 1e-3  # Adam's step size for the critics
     final_lr_scale: Fraction = 0.1  # they fall linearly to this share, so that what is learned stays; 1 keeps them
     anneal_steps: Count | None = None  # when they and the noise get there, and beta to 1; None is --total-timesteps
     saturation_penalty: NonNegativeFloat | None = None  # against a flat tanh; None is 0.001, or 0.1 on raw rewards
+    shrink: NonNegativeFloat = 0.1  # AdamW's decay, of every weight matrix; large weights are slow to change a habit
     weight_decay: NonNegativeFloat = 0.0  # L2 penalty on the critics, added to the gradient (not AdamW's kind)
     max_grad_norm: NonNegativeFloat = 0.0  # clip each optimizer's gradient to this norm; 0 is off
     tau: Fraction = 0.05  # how far the targets move towards the networks at each actor update
     batch_size: Size | None = None  # rows in each update; None is 128, or 256 with 16 envs or more
-    learning_starts: Whole = 3_000  # steps of random actions before the first update
-    pretrain_updates: Whole = 0  # extra updates on those steps, before the actor acts
-    train_every: Count | None = None  # steps between rounds of updates; None is --num-envs, within 8 to 16; 4 at first
+    learning_starts: Whole | None = None  # steps of random actions; None is 3k, or 10k in long runs with 16 envs
+    pretrain_updates: Whole | None = None  # made on those before the actor acts; None is one in 5 with 16 envs, or 0
+    train_every: Count | None = None  # steps between rounds of updates; None grows from 4 to 16, as far as --num-envs
     updates_per_train: Size = 1  # updates in each round
     noise: Literal["gaussian", "ou"] = "gaussian"  # exploration noise; ou is Ornstein-Uhlenbeck
     noise_sigma: NonNegativeFloat = 0.2  # its scale, where each action runs from -1 to 1
@@ -133,6 +136,7 @@ class Args:
 
     # TD3
     num_critics: Few = 2  # the target takes the lowest value: 1 is DDPG, 2 is TD3
+    optimism: Fraction = 1.0  # where rewards are rare, it moves this far from there to the critics' mean
     policy_delay: Count = 2  # critic updates per actor update; 1 is off
     target_noise: NonNegativeFloat = 0.1  # standard deviation of the noise on the target's action; 0 is off
     target_noise_clip: NonNegativeFloat = 0.5  # the limit of that noise
@@ -148,21 +152,27 @@ class Args:
     relative_errors: Switch = None  # that is in mean errors, not the env's units; None is on unless it is given
     resort_every: Count | None = None  # rank: updates between sorts of the heap; None is one per 1000 rows
     weight_norm: Literal["batch", "replay"] = "batch"  # divide the weights by the largest in the batch or the replay
-    half_life: Whole | None = None  # newer rows that halve a row's chance; 0 is off; None is 14k or 28k for lap
+    half_life: Whole | None = None  # newer rows that halve a row's chance; 0 is off; None is 7k or 28k for lap
 
 
 def with_defaults(args: Args) -> Any:
     """The same, with a value for each default that follows another flag."""
+    total = args.total_timesteps or 1_000_000
+    many = args.num_envs >= 16
+    random_steps = 10_000 if many and total >= 50_000 else 3_000  # with fewer, HalfCheetah learns to run on its back
     defaults: dict[str, Any] = {
-        "total_timesteps": 800_000,
-        "batch_size": 128 if args.num_envs < 16 else 256,
+        "total_timesteps": total,
+        "eval_every": max(10_000, total // 50),
+        "batch_size": 256 if many else 128,
+        "learning_starts": random_steps,
+        "pretrain_updates": (args.learning_starts or random_steps) // 5 if many else 0,
         "saturation_penalty": 0.001 if args.normalize_rewards else 0.1,
         "alpha": DEFAULT_ALPHA[args.replay],
         "beta": DEFAULT_BETA[args.replay],
         "loss": "huber" if args.replay == "lap" else "mse",
         "min_priority": 1.0,
         "relative_errors": args.min_priority is None,
-        "half_life": 0 if args.replay != "lap" else 14_000 if args.num_envs < 16 else 28_000,
+        "half_life": 0 if args.replay != "lap" else 28_000 if many else 7_000,
     }
     return replace(args, **{name: value for name, value in defaults.items() if vars(args)[name] is None})
 
@@ -305,13 +315,13 @@ def q_values(critics: nn.ModuleList, obs: Tensor, action: Tensor) -> Tensor:
     return torch.stack([critic(pair) for critic in critics]).squeeze(-1)
 
 
-def td_target(reward: Tensor, discount: Tensor, next_values: Tensor) -> Tensor:
+def td_target(reward: Tensor, discount: Tensor, next_values: Tensor, optimism: float = 0.0) -> Tensor:
     """y = r + discount * min_i Q_i'(s', a'), for `next_values` of shape (critics, batch) and the rest (batch,).
 
     `discount` is gamma^k for a k-step transition and 0 past a terminal state. A time limit
     is not terminal: the task would have gone on, so its value still counts.
     """
-    return reward + discount * next_values.amin(dim=0)
+    return reward + discount * next_values.amin(dim=0).lerp(next_values.mean(dim=0), optimism)
 
 
 def td_loss(values: Tensor, target: Tensor, weights: Tensor, loss: str, threshold: float) -> Tensor:
@@ -325,15 +335,17 @@ def td_loss(values: Tensor, target: Tensor, weights: Tensor, loss: str, threshol
 
 def critic_loss(nets: Networks, rows: dict[str, Tensor], threshold: float, args: Any) -> tuple[Tensor, Tensor]:
     """The critics' summed loss, and each row's error for its priority. rows["noise"] is standard normal."""
+    paid = max(1, int(rows["reward"].count_nonzero())) / len(rows["reward"])  # the share of rows with a reward
     with torch.no_grad():
         # Noise on the next action keeps the actor from exploiting a narrow, false peak in Q.
         noise = (args.target_noise * rows["noise"]).clamp(-args.target_noise_clip, args.target_noise_clip)
         next_action = (nets.target_actor(rows["next_obs"]).tanh() + noise).clamp(-1, 1)
         next_values = q_values(nets.target_critics, rows["next_obs"], next_action)
-        target = td_target(rows["reward"], rows["discount"], next_values)
+        # Far from a rare reward the values are faint, and always taking the lowest would smother them.
+        target = td_target(rows["reward"], rows["discount"], next_values, args.optimism * (1 - paid))
     values = q_values(nets.critics, rows["obs"], rows["action"])
     if args.relative_errors:  # Huber's loss would take a rare reward for an outlier, so there it nears the squared one
-        threshold *= len(rows["reward"]) / max(1, int(rows["reward"].count_nonzero()))
+        threshold /= paid
     loss = td_loss(values, target, rows["weights"], args.loss, threshold).sum()
     return loss, (values.detach() - target).abs().amax(dim=0)
 
@@ -360,7 +372,9 @@ def to_rows(batch: Batch, normalizer: nn.Module, scales: Scales, device: str) ->
     return {name: torch.from_numpy(array).to(device) for name, array in data.items()}
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor, lr: float, max_grad_norm: float) -> float:
+def descend(
+    optimizer: torch.optim.Optimizer, loss: Tensor, lr: float, max_grad_norm: float, shrink: float = 0
+) -> float:
     """Take one step down `loss`, working out gradients for this optimizer's parameters alone."""
     value = finite(loss.item(), "a loss")
     parameters = [x for group in optimizer.param_groups for x in group["params"] if x.requires_grad]
@@ -370,6 +384,8 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor, lr: float, max_grad_
         nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
     optimizer.param_groups[0]["lr"] = lr
     optimizer.step()
+    for matrix in (x for x in parameters if x.ndim > 1):
+        matrix.data *= 1 - lr * shrink
     return value
 
 
@@ -389,7 +405,8 @@ def linear(start: float, end: float, progress: float) -> float:
 
 def update_period(step: int, args: Args) -> int:
     """The first habits need quick correction. Later, new steps teach more for their time than more updates would."""
-    return args.train_every or min(max(args.num_envs, 4 if step <= 40_000 else 8), 16)
+    period = 4 if step <= 40_000 else 8 if step <= 160_000 else 16
+    return args.train_every or min(period, max(4, args.num_envs))  # few envs mean that steps are dear
 
 
 def step_sizes(step: int, args: Any) -> tuple[float, float]:
@@ -477,11 +494,12 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                 for update in range(first, first + rounds * args.updates_per_train + extra):
                     batch = replay.sample(args.batch_size, beta=linear(args.beta, 1, progress))
                     batch.data["noise"] = rng.standard_normal((args.batch_size, actions), np.float32)
+                    batch.data["discount"] **= linear(args.myopia, 1, 2 * progress)
                     rows = to_rows(batch, policy.normalizer, scales, args.device)
                     nets.critics.train()  # dropout or batch norm, if you add them, applies only in learning
                     loss, errors = critic_loss(nets, rows, args.min_priority * scales.error(), args)
                     nets.critics.eval()
-                    readings["loss/critic"] = descend(critic_adam, loss, critic_lr, args.max_grad_norm)
+                    readings["loss/critic"] = descend(critic_adam, loss, critic_lr, args.max_grad_norm, args.shrink)
                     scales.observe_error(errors.mean().item())
                     replay.update(batch.ids, errors.cpu().numpy() / scales.error())
 
@@ -489,7 +507,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                         nets.actor.train()
                         loss = actor_loss(nets, rows["obs"], args.saturation_penalty)
                         nets.actor.eval()
-                        readings["loss/actor"] = descend(actor_adam, loss, actor_lr, args.max_grad_norm)
+                        readings["loss/actor"] = descend(actor_adam, loss, actor_lr, args.max_grad_norm, args.shrink)
                         soft_update(targets, online, args.tau)
                         if args.average_actor:  # over about the last fiftieth of the actor's updates
                             made = int(next(iter(actor_adam.state.values()))["step"])
@@ -912,6 +930,7 @@ def load_policy(run_dir: str | Path, best: bool = False, env_fn: Callable | None
 # ---- The papers' own settings
 
 PLAIN = """--total-timesteps 2e5 --gamma 0.99 --n-step 1 --train-every 1 --final-lr-scale 1 --final-noise-scale 1
+    --num-envs 1 --myopia 1 --optimism 0 --shrink 0
     --no-layer-norm --no-actor-norm --no-small-heads --no-average-actor --no-normalize-obs --no-normalize-rewards
     --replay uniform --no-relative-errors --half-life 0 --slow-episodes 0 --saturation-penalty 0 --precision fp32"""
 DDPG = f"{PLAIN} --num-critics 1 --policy-delay 1 --target-noise 0 --hidden 400 300 --actor-lr 1e-4 --noise ou"

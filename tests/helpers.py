@@ -30,7 +30,7 @@ SMALL = {
     "bootstrapped_dqn": f"{SMALL_REPLAY} --target-every 50 --head-hidden 8 --num-heads 3",
     "cem": "--population 5",
     "ddpg_her": SMALL_REPLAY,
-    "ddpg_per": SMALL_REPLAY,
+    "ddpg_per": f"{SMALL_REPLAY} --num-envs 1",
     "dqn_per": f"{SMALL_REPLAY} --target-every 50",
     "dqn_per_atari": f"{SMALL_REPLAY} --target-every 50 --train-every 4 --num-envs 1",
     "ensemble_ddpg": f"{SMALL_REPLAY} --head-hidden 8 --num-heads 3",

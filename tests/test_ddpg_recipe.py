@@ -91,7 +91,6 @@ def test_the_average_is_what_plays(average, action):
 )
 def test_only_lap_has_a_half_life_unasked(name, flags, half_life, tmp_path):
     train(name, tmp_path, f"{short(name)} --total-timesteps 100 {flags}")
-    half_life = 14000 if (name, flags) == ("ddpg_per", "") else half_life
     assert checkpoint(tmp_path)["replay"].get("settings", {}).get("half_life") == half_life
 
 
@@ -106,16 +105,17 @@ def test_turning_ingredients_off_changes_no_other(name):
 @pytest.mark.parametrize(
     ("flags", "periods", "rest"),
     [
-        ({}, [4, 8], (128, 14000)),
-        ({"num_envs": 8}, [8, 8], (128, 14000)),
-        ({"num_envs": 64}, [16, 16], (256, 28000)),
-        ({"train_every": 3}, [3, 3], (128, 14000)),
+        ({}, [4, 8, 16], (256, 28_000, 10_000, 2000, 20_000)),
+        ({"num_envs": 1}, [4, 4, 4], (128, 7000, 3000, 0, 20_000)),
+        ({"num_envs": 8}, [4, 8, 8], (128, 7000, 3000, 0, 20_000)),
+        ({"num_envs": 64, "total_timesteps": 20_000}, [4, 8, 16], (256, 28_000, 3000, 600, 10_000)),
+        ({"train_every": 3, "learning_starts": 500}, [3, 3, 3], (256, 28_000, 500, 100, 20_000)),
     ],
 )
 def test_the_pace_of_updates_follows_the_envs_and_the_step_unless_it_is_given(flags, periods, rest):
     args = ddpg_per.with_defaults(ddpg_per.Args(**flags))
-    assert [ddpg_per.update_period(step, args) for step in (40_000, 40_001)] == periods
-    assert (args.batch_size, args.half_life) == rest
+    assert [ddpg_per.update_period(step, args) for step in (40_000, 40_001, 160_001)] == periods
+    assert (args.batch_size, args.half_life, args.learning_starts, args.pretrain_updates, args.eval_every) == rest
 
 
 @pytest.mark.parametrize(("scale", "late"), [(0.25, 0.05), (1, 0.2)])
@@ -139,6 +139,41 @@ def test_hubers_threshold_widens_where_rewards_are_rare(paid, relative, threshol
     assert loss.item() == pytest.approx(2 * paid / 4 * threshold * (1 - threshold / 2))
 
 
+@pytest.mark.parametrize(("paid", "optimism", "value"), [(4, 1, 2), (1, 1, 3.5), (1, 0.5, 2.75), (1, 0, 2)])
+def test_the_target_leans_to_the_critics_mean_where_rewards_are_rare(paid, optimism, value):
+    """The target critics say 2 and 6, and the others 0, so a row's error is its target."""
+    args = ddpg_per.with_defaults(ddpg_per.Args(hidden=(), optimism=optimism))
+    nets = ddpg_per.Networks(1, 1, args)
+    for weight in nets.parameters():
+        weight.data.zero_()
+    for critic, bias in zip(nets.target_critics, (2, 6), strict=True):
+        critic.layers[0].bias.data[:] = bias
+    rows = dict.fromkeys(["obs", "next_obs", "action", "noise"], torch.zeros(4, 1))
+    rows |= {"reward": (torch.arange(4) < paid).float(), "discount": torch.ones(4), "weights": torch.ones(4)}
+    _, errors = ddpg_per.critic_loss(nets, rows, 0.1, args)
+    assert (errors - rows["reward"]).tolist() == [value] * 4
+
+
+def test_the_discount_starts_low_and_is_whole_from_half_way(tmp_path, monkeypatch):
+    largest, critic_loss = [], ddpg_per.critic_loss
+
+    def watch(nets, rows, *rest):
+        largest.append(rows["discount"].max().item())
+        return critic_loss(nets, rows, *rest)
+
+    monkeypatch.setattr(ddpg_per, "critic_loss", watch)
+    flags = f"{toy('ddpg_per', 'Count-v0')} --gamma 0.5 --n-step 1 --train-every 50 --total-timesteps 400"
+    train("ddpg_per", tmp_path, f"{short('ddpg_per')} {flags}")
+    assert largest == pytest.approx([0.5**2, 0.5**1.5, 0.5, 0.5, 0.5, 0.5, 0.5])  # at steps 100, 150 and so on
+
+
+def test_matrices_shrink_by_the_step_size_and_biases_do_not():
+    layer = torch.nn.Linear(1, 1)
+    layer.weight.data[:], layer.bias.data[:] = 2, 2
+    ddpg_per.descend(torch.optim.Adam(layer.parameters()), 0 * layer(torch.ones(1)).sum(), 0.5, 0, shrink=0.25)
+    assert (layer.weight.item(), layer.bias.item()) == (1.75, 2)
+
+
 def test_slow_noise_remembers_most_of_itself_and_other_noise_none():
     args = ddpg_per.Args(noise_sigma=0)
     noise = ddpg_per.next_noise(np.ones((2, 1)), np.array([[True], [False]]), args, np.random.default_rng(0))
@@ -159,7 +194,7 @@ def test_nothing_is_learned_until_a_reward_has_come(pay, tmp_path):
 
 @pytest.mark.parametrize(("flags", "found"), [("", True), ("--slow-episodes 0", False)])
 def test_slow_episodes_reach_the_top_of_the_mountain(flags, found, tmp_path):
-    flags += " --env-id MountainCarContinuous-v0 --total-timesteps 12000 --learning-starts 1e6 --eval-episodes 0"
+    flags += " --env-id MountainCarContinuous-v0 --total-timesteps 16000 --learning-starts 1e6 --eval-episodes 0"
     train("ddpg_per", tmp_path, flags)
     assert (max(logged(tmp_path, "train/return")) > 0) == found
 

@@ -75,7 +75,14 @@ def test_an_upgraded_run_goes_on_with_its_own_state(fixture, tmp_path):
     assert changed <= {"total_timesteps", "anneal_steps", "half_life", "resume", "run_dir"}
     assert (settings(folder).get("half_life") or None) == (flags.get("half_life") or None)
     added = {key: value for key, value in settings(folder).items() if key not in flags}
-    off = {"num_envs": 1, "final_lr_scale": 1, "final_noise_scale": 1, "precision": "fp32"}
+    off = {
+        "num_envs": 1,
+        "final_lr_scale": 1,
+        "final_noise_scale": 1,
+        "myopia": 1,
+        "keep_still": 1,
+        "precision": "fp32",
+    }
     assert all(value == off[key] if key in off else not value for key, value in added.items())  # as it was
 
 

@@ -51,7 +51,17 @@ LACKED: dict[str, dict[str, Any]] = {  # what a run did, if it has no such flag 
     "apex_dqn": RAW | {"final_lr_scale": 1.0},
     "bootstrapped_dqn": RAW | {"final_lr_scale": 1.0},
     "cem": {"normalize_obs": False},
-    "ddpg_per": PLAIN | {"average_actor": False, "num_envs": 1, "slow_episodes": 0.0, "final_noise_scale": 1.0},
+    "ddpg_her": {"actor_norm": False, "small_heads": False, "keep_still": 1.0},
+    "ddpg_per": {
+        **PLAIN,
+        "average_actor": False,
+        "num_envs": 1,
+        "slow_episodes": 0.0,
+        "final_noise_scale": 1.0,
+        "myopia": 1.0,
+        "optimism": 0.0,
+        "shrink": 0.0,
+    },
     "dqn_per": RAW | {"action_masks": False, "final_lr_scale": 1.0},
     "dqn_per_atari": {
         "normalize_images": False,
