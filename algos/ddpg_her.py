@@ -18,7 +18,8 @@ strategy), and the env's `compute_reward`, given the numbers in that step's info
 A row is relabelled afresh each time that it is drawn. Its priority is its error under the goal that it last had,
 so it stands for how hard the step was to predict for some goal, and not for the next one drawn. The rare goal that
 teaches something therefore has to count through a squared loss. An episode joins the replay when it ends, so all of
-a row's future is held for as long as the row is. Targets span one step.
+a row's future is held for as long as the row is. Most episodes in which the achieved goal stayed put are left out:
+their rows would only teach that doing nothing succeeds. Targets span one step.
 
 HER: Andrychowicz et al. 2017, arXiv:1707.01495. For the rest see ddpg_per.py.
 """
@@ -92,13 +93,16 @@ class Args:
 
     # HER
     relabel: Fraction = 0.8  # the share of a batch that gets a goal from its own future; 0 is off
-    random_actions: Fraction = 0.2  # the share of steps that take a random action
+    keep_still: Fraction = 0.1  # the share kept of the episodes that never left their first achieved goal; 1 is all
+    random_actions: Fraction = 0.3  # the share of steps that take a random action
     action_penalty: NonNegativeFloat = 0.15  # on the squared action, or the actor drifts off while Q is still flat
     clip_targets: bool = True  # keep y within what the rewards so far could add up to, or Q climbs beyond it
 
     # The networks
     hidden: tuple[Few, ...] = (256, 256)  # layer sizes of the actor and of each critic
     layer_norm: bool = True  # LayerNorm in the critics, which keeps Q from running away
+    actor_norm: bool = True  # LayerNorm in the actor, for a surer start
+    small_heads: bool = True  # the last layers start at a tenth, so chance sets no early habit
     evaluate_target: bool = True  # evaluate and play with the target actor, which is steadier
     normalize_obs: bool = True  # standardise observations by their running mean and variance
     normalize_rewards: bool = True  # divide rewards by the size of the returns, in any units
@@ -113,10 +117,10 @@ class Args:
     saturation_penalty: NonNegativeFloat | None = None  # against a flat tanh; None is 0.001, or 0.1 on raw rewards
     weight_decay: NonNegativeFloat = 0.0  # L2 penalty on the critics, added to the gradient (not AdamW's kind)
     max_grad_norm: NonNegativeFloat = 0.0  # clip each optimizer's gradient to this norm; 0 is off
-    tau: Fraction = 0.02  # how far the targets move towards the networks at each actor update
+    tau: Fraction = 0.05  # how far the targets move towards the networks at each actor update
     batch_size: Size = 256  # rows in each update
     learning_starts: Whole = 1_000  # steps of random actions before the first update
-    train_every: Count = 2  # steps between rounds of updates
+    train_every: Count | None = None  # steps between rounds of updates; None is 2, and 4 after the first 40k
     updates_per_train: Size = 1  # updates in each round
     noise: Literal["gaussian", "ou"] = "gaussian"  # exploration noise; ou is Ornstein-Uhlenbeck
     noise_sigma: NonNegativeFloat = 0.2  # its scale, where each action runs from -1 to 1
@@ -177,6 +181,8 @@ class FeedForward(nn.Module):
         for index, shape in enumerate(pairwise([inputs, *args.hidden, outputs])):
             self.layers.append(Bf16Linear(*shape) if bf16 and 0 < index < len(args.hidden) else nn.Linear(*shape))
         self.norms = nn.ModuleList(nn.LayerNorm(size) if layer_norm else nn.Identity() for size in args.hidden)
+        for parameter in self.layers[-1].parameters():
+            parameter.data *= 0.1 if args.small_heads else 1
 
     def forward(self, x: Tensor) -> Tensor:
         *hidden, head = self.layers
@@ -188,7 +194,7 @@ class FeedForward(nn.Module):
 class Networks(nn.Module):
     def __init__(self, inputs: int, actions: int, args: Args) -> None:
         super().__init__()
-        self.actor = FeedForward(inputs, actions, False, args)  # mu is the tanh of this
+        self.actor = FeedForward(inputs, actions, args.actor_norm, args)  # mu is the tanh of this
         critics = [FeedForward(inputs + actions, 1, args.layer_norm, args) for _ in range(args.num_critics)]
         self.critics = nn.ModuleList(critics)
         self.target_actor = copy.deepcopy(self.actor)
@@ -201,14 +207,18 @@ def mu(actor: nn.Module, obs: np.ndarray, device: str) -> np.ndarray:
 
 
 class Normalizer(nn.Module):
-    """Standardises each number by its running mean and spread. One that has never varied reads as 0."""
+    """Standardises each number by its running mean and spread. One that has never varied reads as 0.
+
+    A goal's coordinate that only trembles, such as a height on a table, is not blown up to the size of the others.
+    It would show which goals are relabelled, and what is learned from those would not carry over to the real ones.
+    """
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.moments = nn.Buffer(torch.zeros(4, size, dtype=torch.float64))
         self.units = nn.Buffer(torch.tensor([[0.0], [1.0]]).repeat(1, size))
 
-    def observe(self, rows: np.ndarray) -> None:
+    def observe(self, rows: np.ndarray, in_goal: Any = False) -> None:
         count, mean, variance, was_far = self.moments.numpy()  # views, changed in place
         reach = np.where(variance > 0, 10 * np.sqrt(variance), np.inf)  # a wild reading counts as only this far off
         deviation = (rows - mean).clip(-reach, reach)
@@ -220,7 +230,9 @@ class Normalizer(nn.Module):
         move = deviation.sum(axis=0) / count
         mean += move
         variance += ((deviation * (deviation - move)).sum(axis=0) - len(rows) * variance) / count
-        self.units.numpy()[:] = mean, (variance > 0) / (np.sqrt(variance) + 1e-8)
+        spread = np.sqrt(variance) + 1e-8
+        least = in_goal * (in_goal * spread).max() / 30
+        self.units.numpy()[:] = mean, (variance > 0) / np.maximum(spread, least)
 
     def forward(self, x: Any) -> Any:
         mean, gain = self.units.to(x.device) if isinstance(x, Tensor) else self.units.numpy()
@@ -303,12 +315,15 @@ class Hindsight:
             self.batched = False
         return np.array([compute(*row) for row in zip(achieved, goal, infos, strict=True)]).reshape(len(goal))
 
+    def paid_as_hit(self, achieved: np.ndarray, goal: np.ndarray, infos: list[dict]) -> np.ndarray:
+        paid = self.ask("compute_reward", achieved, goal, infos)
+        return paid == self.ask("compute_reward", achieved, achieved, infos)
+
     def reached(self, achieved: np.ndarray, goal: np.ndarray, infos: list[dict]) -> tuple[np.ndarray, bool]:
         """Which rows are at their goal, and whether `compute_terminated` said so; else, which pay as a hit does."""
         with suppress(AttributeError, NotImplementedError):
             return self.ask("compute_terminated", achieved, goal, infos).astype(bool), True
-        paid = self.ask("compute_reward", achieved, goal, infos)
-        return paid == self.ask("compute_reward", achieved, achieved, infos), False
+        return self.paid_as_hit(achieved, goal, infos), False
 
     def check(self, obs: np.ndarray, next_obs: np.ndarray, reward: float, terminated: bool, info: dict) -> None:
         """Hold `compute_reward` to what a real step paid, and see whether reaching the goal ends the episode."""
@@ -323,6 +338,12 @@ class Hindsight:
                 raise Refusal(f"a step paid {reward}, but compute_reward gives {answer}; wrappers must change both")
         if self.known["ends"] is not False and self.reached(achieved, goal, [info])[0].item():
             self.known["ends"] = terminated
+
+    def still(self, episode: dict[str, np.ndarray], infos: list[dict]) -> bool:
+        """Whether every step would count as a hit, had the goal been to stay at the start."""
+        achieved = episode["next_obs"][:, self.achieved]
+        start = episode["obs"][:1, self.achieved].repeat(len(achieved), axis=0)
+        return bool(self.paid_as_hit(achieved, start, infos).all())
 
     def relabel(self, batch: Batch, replay: Replay, rng: np.random.Generator, args: Args) -> None:
         """Give rows new goals, in place. A row's `steps_left` is how many rows of its episode follow it."""
@@ -490,7 +511,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                 swapped = obs.copy()
                 swapped[hindsight.achieved] = obs[hindsight.desired]
                 swapped[hindsight.desired] = obs[hindsight.achieved]
-                policy.normalizer.observe(np.stack([obs, swapped]))
+                policy.normalizer.observe(np.stack([obs, swapped]), hindsight.achieved | hindsight.desired)
             if (step <= args.learning_starts and not args.init_from) or rng.random() < args.random_actions:
                 action = rng.uniform(-1, 1, actions)
             else:
@@ -509,17 +530,20 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             scales.observe(reward, done)
             window.push(obs, action, reward, next_obs, terminated, truncated)
             if done:
-                hindsight.known["infos"] |= {row % replay.capacity: x for row, x in enumerate(infos, replay.added)}
-                replay.add(steps_left=np.arange(window.ready())[::-1], **window.take())
+                episode = window.take()
+                if not (args.relabel and hindsight.still(episode, infos)) or rng.random() < args.keep_still:
+                    hindsight.known["infos"] |= {row % replay.capacity: x for row, x in enumerate(infos, replay.added)}
+                    replay.add(steps_left=np.arange(len(infos))[::-1], **episode)
             obs = next_obs
             run.count_step(reward, done, info)
 
             # Learn: the critics at every update; the actor and the targets at every `policy_delay`-th.
-            if step >= args.learning_starts and step % args.train_every == 0 and len(replay):
+            period = args.train_every or (2 if step <= 40_000 else 4)
+            if step >= args.learning_starts and step % period == 0 and len(replay):
                 actor_lr, critic_lr = step_sizes(step, args)
                 beta = linear(args.beta, 1, step / (args.anneal_steps or run.total))
                 critic_adam.param_groups[0]["weight_decay"] = args.weight_decay * scales.error() ** 2  # as the loss is
-                first = step // args.train_every * args.updates_per_train
+                first = step // period * args.updates_per_train
                 for update in range(first, first + args.updates_per_train):
                     batch = replay.sample(args.batch_size, beta)
                     hindsight.relabel(batch, replay, rng, args)
@@ -558,7 +582,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
 
 SCRIPT = Path(__file__).stem
 FORMAT = 2  # of the run's folder
-SHAPING = ["hidden", "num_critics", "layer_norm", "normalize_obs", "normalize_rewards"]
+SHAPING = ["hidden", "num_critics", "layer_norm", "actor_norm", "normalize_obs", "normalize_rewards"]
 notice = cache(lambda text: tqdm.write(f"note: {text}", sys.stderr))  # gives each one once
 
 

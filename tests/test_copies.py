@@ -88,7 +88,7 @@ def test_a_frozen_layer_stays_as_it_was(name, tmp_path):
     ("name", "old", "outputs"),
     [
         ("ddpg_per", "FeedForward(inputs, actions, args.actor_norm, args)", "actions"),
-        ("ddpg_her", "FeedForward(inputs, actions, False, args)", "actions"),
+        ("ddpg_her", "FeedForward(inputs, actions, args.actor_norm, args)", "actions"),
         ("sac_per", "FeedForward(inputs, 2 * actions, args.actor_norm, args)", "2 * actions"),
     ],
 )

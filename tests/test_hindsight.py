@@ -72,6 +72,31 @@ def test_both_goals_are_standardised_alike(tmp_path):
     assert 0 < achieved < 2 and desired == pytest.approx(achieved)
 
 
+def test_a_goals_trembling_coordinate_is_not_blown_up():
+    """The first two are a goal's. The third trembles as little, but is an input of its own."""
+    normalizer = her.Normalizer(3)
+    normalizer.observe(np.array([[3, 1e-4, 1e-4], [-3, -1e-4, -1e-4]]), np.array([True, True, False]))
+    assert normalizer(np.array([3, 1e-4, 1e-4])) == pytest.approx([1, 1e-3, 1], rel=1e-3)
+
+
+class Sleeper(Clock):
+    """Only every third episode gets anywhere. As in the Fetch tasks, no goal ends an episode."""
+
+    def step(self, action):
+        obs, *rest = super().step(action)
+        return obs | {"achieved_goal": [self.time if self.episode % 3 == 0 else 0]}, *rest
+
+    def compute_terminated(self, achieved, desired, info):
+        return False
+
+
+@pytest.mark.parametrize(("flags", "rows"), [("--keep-still 0", 70), ("--keep-still 1", 210), ("--relabel 0", 210)])
+def test_episodes_that_stayed_put_are_left_out(flags, rows, tmp_path):
+    flags = f"{short('ddpg_her')} --env-kwargs {{}} --relabel 0.8 --total-timesteps 210 {flags}"
+    her.train(args_of("ddpg_her", tmp_path, flags), Sleeper)
+    assert checkpoint(tmp_path)["replay"]["added"] == rows
+
+
 def test_the_action_penalty_is_the_mean_squared_action():
     nets = her.Networks(9, 3, her.Args(hidden=(4,)))
     nets.actor.layers[-1].weight.data.zero_()
