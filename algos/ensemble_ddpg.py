@@ -104,6 +104,8 @@ class Args:
     n_step: Size = 3  # rewards summed before the target bootstraps
     actor_lr: PositiveFloat = 3e-4  # Adam's step size for the actors
     critic_lr: PositiveFloat = 1e-3  # Adam's step size for the critics and the trunk
+    final_lr_scale: Fraction = 0.1  # they fall linearly to this share, so that what is learned stays; 1 keeps them
+    anneal_steps: Count | None = None  # when they get there, and beta to 1; None is --total-timesteps
     saturation_penalty: NonNegativeFloat | None = None  # against a flat tanh; None is 0.001, or 0.1 on raw rewards
     max_grad_norm: NonNegativeFloat = 0.0  # clip each optimizer's gradient to this norm; 0 is off
     tau: Fraction = 0.02  # how far the targets move towards the networks at each actor update
@@ -115,13 +117,13 @@ class Args:
     noise: Literal["gaussian", "ou"] = "gaussian"  # exploration noise; ou is Ornstein-Uhlenbeck
     noise_sigma: NonNegativeFloat = 0.1  # its scale, where each action runs from -1 to 1
     noise_theta: Fraction = 0.15  # ou: how strongly the noise is pulled back to 0
+    slow_episodes: Fraction = 0.25  # the share in which the noise drifts far instead, and so finds sparse rewards
 
     # PER and LAP
     replay: Literal["uniform", "proportional", "rank", "lap"] = "lap"  # how rows are drawn
     buffer_size: Count = 100_000  # rows kept
     alpha: Fraction | None = None  # strength of prioritizing; None is 0.6 for proportional, 0.7 rank, 0.4 lap
     beta: Fraction | None = None  # first exponent of the importance weights; None is 0.4 for proportional, 0.5 rank
-    anneal_steps: Count | None = None  # beta reaches 1 at this step; None is --total-timesteps
     loss: Literal["mse", "huber"] | None = None  # of the TD errors; None is huber for lap, otherwise mse
     priority_eps: NonNegativeFloat = 1e-6  # proportional: added to each |error|
     min_priority: PositiveFloat | None = None  # lap's floor and the Huber threshold; None is the recent mean error
@@ -359,8 +361,10 @@ def actor_loss(nets: Networks, latent: Tensor, saturation_penalty: float) -> Ten
     return (saturation_penalty * saturation - q_values(nets.critics, latent, unsquashed.tanh())).mean(dim=1).sum()
 
 
-def next_noise(noise: np.ndarray, args: Args, rng: np.random.Generator) -> np.ndarray:
-    """Ornstein-Uhlenbeck noise remembers most of its last value. Gaussian noise remembers none."""
+def next_noise(noise: np.ndarray, slow: bool, args: Args, rng: np.random.Generator) -> np.ndarray:
+    """Gaussian noise forgets its last value, so it jitters in place. Noise that remembers it keeps pushing one way."""
+    if slow:
+        return 0.95 * noise + 2 * args.noise_sigma * rng.standard_normal(noise.shape)
     memory = 1 - args.noise_theta if args.noise == "ou" else 0
     return memory * noise + args.noise_sigma * rng.standard_normal(noise.shape)
 
@@ -405,7 +409,8 @@ def step_sizes(step: int, args: Any) -> tuple[float, float]:
     length = args.anneal_steps or args.total_timesteps
     span = max(1, min(10_000, (length - args.learning_starts) / 2))
     rise = linear(0, 1, max(1, step - args.learning_starts) / span) if args.init_from else 1
-    return args.actor_lr * rise**2, args.critic_lr * rise
+    fall = linear(1, args.final_lr_scale, step / length)
+    return args.actor_lr * fall * rise**2, args.critic_lr * fall * rise
 
 
 # ---- The loop
@@ -440,22 +445,23 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                 obs = to_input(env.observation_space, env.reset(seed=int(rng.integers(2**31)))[0])
                 head = int(rng.integers(args.num_heads))
                 noise = np.zeros(actions)
+                slow = rng.random() < args.slow_episodes
 
             # Act: at random to begin with, then by the episode's actor with noise.
             if policy.normalizing:
                 policy.normalizer.observe(obs[None])
+            noise = next_noise(noise, slow, args, rng)
             if warming_up := step <= args.learning_starts and not args.init_from:
-                action = rng.uniform(-1, 1, actions).astype(np.float32)
+                action = (noise.clip(-1, 1) if slow else rng.uniform(-1, 1, actions)).astype(np.float32)
             else:
-                noise = next_noise(noise, args, rng)
                 action = (mu(nets, policy.normalizer(obs), head, args.device) + noise).clip(-1, 1).astype(np.float32)
             seen, reward, terminated, truncated, info = env.step(to_env_action(env.action_space, action))
             next_obs = to_input(env.observation_space, seen)
             done = bool(terminated or truncated)
 
-            # Remember. Random steps make 1-step rows: a longer return would value them, and not the actor.
+            # Remember. Random and slow steps make 1-step rows: a longer return would value them, and not the actor.
             scales.observe(reward, done)
-            window.push(obs, action, reward, next_obs, terminated, truncated or warming_up)
+            window.push(obs, action, reward, next_obs, terminated, truncated or warming_up or slow)
             if window.ready() and (done or step % args.train_every == 0):
                 replay.add(**window.take())
             obs = next_obs

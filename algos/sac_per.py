@@ -8,11 +8,11 @@
     python algos/sac_per.py --env-id Pendulum-v1 --num-envs 20
 
 How it differs from ddpg_per.py: the actor pi is a distribution, the tanh of a Gaussian, and is paid for its
-entropy at a learned temperature T. That replaces both kinds of noise and the target actor. Images stay bytes in
+entropy at a learned temperature T. That replaces the Gaussian noise and the target actor. Images stay bytes in
 the replay, and go through convolutions that only the critics train.
 
     y        = r / scale + discount * (min_i Q_i'(s', a') - T log pi(a'|s'))      a' drawn from pi
-    scale    is the size of recent returns
+    scale    is the size of recent returns; the discount is lower in the first half of a run, as in ddpg_per.py
     critics  minimise the mean of w * loss(Q_i(s, a) - y)
     actor    minimises the mean of T log pi(a|s) - min_i Q_i(s, a)                a = tanh(mean + std * noise)
     T        rises while the entropy is below its target, and falls while it is above
@@ -113,11 +113,13 @@ class Args:
 
     # SAC
     gamma: Fraction = 0.995  # discount per step
+    myopia: Annotated[float, Field(ge=1)] = 3.0  # it is raised to this power, which falls to 1 by half way; 1 is off
     n_step: Size = 3  # rewards summed before the target bootstraps
     actor_lr: PositiveFloat = 1e-3  # Adam's step size for the actor
     critic_lr: PositiveFloat = 1e-3  # Adam's step size for the critics and the encoder
     final_lr_scale: Fraction = 0.1  # they fall linearly to this share, so that what is learned stays; 1 keeps them
     anneal_steps: Count | None = None  # when they get there, and beta to 1; None is --total-timesteps
+    shrink: NonNegativeFloat = 0.1  # AdamW's decay, of every weight matrix; large weights are slow to change a habit
     max_grad_norm: NonNegativeFloat = 0.0  # clip each optimizer's gradient to this norm; 0 is off
     tau: Fraction = 0.05  # how far the targets move towards the networks at each actor update
     batch_size: Size = 128  # rows in each update
@@ -128,6 +130,7 @@ class Args:
     temperature: PositiveFloat | None = None  # the first T, for raw rewards; None is 0.1, or 0.01 on scaled ones
     temperature_lr: NonNegativeFloat = 1e-3  # Adam's step size for its logarithm; 0 keeps it fixed
     target_entropy: Annotated[float, Field(le=0.68)] = -1.0  # per action dimension, where each runs from -1 to 1
+    slow_episodes: Fraction = 0.25  # the share, falling to 0, in which a drift is added that finds sparse rewards
 
     # PER and LAP
     replay: Literal["uniform", "proportional", "rank", "lap"] = "lap"  # how rows are drawn
@@ -401,7 +404,9 @@ def to_rows(batch: Batch, normalizer: nn.Module, scales: Scales, device: str) ->
     return {name: torch.from_numpy(array).to(device) for name, array in data.items()}
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor, lr: float, max_grad_norm: float) -> float:
+def descend(
+    optimizer: torch.optim.Optimizer, loss: Tensor, lr: float, max_grad_norm: float, shrink: float = 0
+) -> float:
     """Take one step down `loss`, working out gradients for this optimizer's parameters alone."""
     value = finite(loss.item(), "a loss")
     parameters = [x for group in optimizer.param_groups for x in group["params"] if x.requires_grad]
@@ -411,6 +416,8 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor, lr: float, max_grad_
         nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
     optimizer.param_groups[0]["lr"] = lr
     optimizer.step()
+    for matrix in (x for x in parameters if x.ndim > 1):
+        matrix.data *= 1 - lr * shrink
     return value
 
 
@@ -466,15 +473,20 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         online = weights_of(nets.encoder, nets.critics)
         targets = weights_of(nets.target_encoder, nets.target_critics)
         window = NStepWindow(args.n_step, args.gamma)
+        drift = np.zeros((len(envs), actions), np.float32)
+        slow = np.zeros((len(envs), 1), bool)
         done = np.ones(len(envs), bool)
         readings: dict[str, Any] = {}
         while run.steps < run.total:
             step = run.steps + len(envs)
+            progress = step / (args.anneal_steps or run.total)
             rounds = step // args.train_every - run.steps // args.train_every  # of updates, after this step
 
             # Act in every env: at random to begin with, then by drawing from the actor.
             for index in np.flatnonzero(done).tolist():  # each episode is seeded, so a resumed run can repeat it
                 latest[index] = to_arrays(space, envs[index].reset(seed=int(rng.integers(2**31)))[0])
+                drift[index] = 0
+                slow[index] = rng.random() < linear(args.slow_episodes, 0, progress)
             if policy.normalizing:
                 policy.normalizer.observe(np.array([obs["vector"] for obs in latest]))
             if warming_up := step <= args.learning_starts and not args.init_from:
@@ -482,12 +494,14 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             else:
                 noise = rng.standard_normal((len(envs), actions), np.float32)
                 chosen = act(nets, policy.normalizer, latest, noise, args.device)
+            drift = 0.95 * drift + 0.2 * rng.standard_normal(drift.shape, np.float32) * slow
+            chosen = (chosen + drift).clip(-1, 1)
             outcomes = map_envs(lambda env, each: env.step(to_env_action(env.action_space, each)), envs, chosen)
             for index, (seen, reward, terminated, truncated, info) in enumerate(outcomes):
                 next_obs = to_arrays(space, seen)
                 done[index] = bool(terminated or truncated)
                 scales.observe(reward, done[index], index)
-                cut = truncated or warming_up  # a longer return would value the random steps, not the actor
+                cut = truncated or warming_up or slow[index, 0]  # a longer return would value the noise, not the actor
                 window.push(latest[index], chosen[index], reward, next_obs, terminated, cut, env_index=index)
                 latest[index] = next_obs
                 run.count_step(reward, done[index], info, index)
@@ -499,17 +513,17 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             # Learn: the critics at every update; the actor, T and the targets at every `policy_delay`-th.
             if rounds and step >= args.learning_starts and len(replay):
                 actor_lr, critic_lr = step_sizes(step, args)
-                beta = linear(args.beta, 1, step / (args.anneal_steps or run.total))
                 first = (step // args.train_every - rounds) * args.updates_per_train
                 for update in range(first, first + rounds * args.updates_per_train):
-                    batch = replay.sample(args.batch_size, beta)
+                    batch = replay.sample(args.batch_size, beta=linear(args.beta, 1, progress))
+                    batch.data["discount"] **= linear(args.myopia, 1, 2 * progress)
                     for name in ("noise", "next_noise"):
                         batch.data[name] = rng.standard_normal((args.batch_size, actions), np.float32)
                     rows = to_rows(batch, policy.normalizer, scales, args.device)
                     encoder_and_critics.train()  # dropout or batch norm, if you add them, applies only in learning
                     loss, errors, state = critic_loss(nets, rows, args.min_priority * scales.error(), args)
                     encoder_and_critics.eval()
-                    readings["loss/critic"] = descend(critic_adam, loss, critic_lr, args.max_grad_norm)
+                    readings["loss/critic"] = descend(critic_adam, loss, critic_lr, args.max_grad_norm, args.shrink)
                     scales.observe_error(errors.mean().item())
                     replay.update(batch.ids, errors.cpu().numpy() / scales.error())
 
@@ -517,7 +531,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                         nets.actor.train()
                         loss, entropy = actor_loss(nets, state, rows["noise"])
                         nets.actor.eval()
-                        readings["loss/actor"] = descend(actor_adam, loss, actor_lr, args.max_grad_norm)
+                        readings["loss/actor"] = descend(actor_adam, loss, actor_lr, args.max_grad_norm, args.shrink)
                         readings["train/entropy"] = entropy.item()
                         loss = temperature_loss(nets.log_temperature, entropy, args.target_entropy)
                         descend(temperature_adam, loss, args.temperature_lr, 0)
@@ -988,8 +1002,8 @@ def load_policy(run_dir: str | Path, best: bool = False, env_fn: Callable | None
 RECIPES = {
     "sac": """--replay uniform --n-step 1 --train-every 1 --policy-delay 1 --tau 0.005 --actor-lr 3e-4 --critic-lr 3e-4
         --temperature-lr 3e-4 --temperature 1 --no-layer-norm --no-actor-norm --no-small-heads --no-normalize-obs
-        --no-normalize-rewards --no-relative-errors --half-life 0 --precision fp32
-        --gamma 0.99 --batch-size 256 --final-lr-scale 1""",
+        --no-normalize-rewards --no-relative-errors --half-life 0 --precision fp32 --myopia 1 --shrink 0
+        --slow-episodes 0 --gamma 0.99 --batch-size 256 --final-lr-scale 1""",
 }
 
 if __name__ == "__main__":

@@ -154,23 +154,25 @@ def test_the_target_leans_to_the_critics_mean_where_rewards_are_rare(paid, optim
     assert (errors - rows["reward"]).tolist() == [value] * 4
 
 
-def test_the_discount_starts_low_and_is_whole_from_half_way(tmp_path, monkeypatch):
-    largest, critic_loss = [], ddpg_per.critic_loss
+@pytest.mark.parametrize("name", ["ddpg_per", "sac_per"])
+def test_the_discount_starts_low_and_is_whole_from_half_way(name, tmp_path, monkeypatch):
+    largest, critic_loss = [], script(name).critic_loss
 
     def watch(nets, rows, *rest):
         largest.append(rows["discount"].max().item())
         return critic_loss(nets, rows, *rest)
 
-    monkeypatch.setattr(ddpg_per, "critic_loss", watch)
-    flags = f"{toy('ddpg_per', 'Count-v0')} --gamma 0.5 --n-step 1 --train-every 50 --total-timesteps 400"
-    train("ddpg_per", tmp_path, f"{short('ddpg_per')} {flags}")
+    monkeypatch.setattr(script(name), "critic_loss", watch)
+    flags = f"{toy(name, 'Count-v0')} --gamma 0.5 --n-step 1 --train-every 50 --total-timesteps 400"
+    train(name, tmp_path, f"{short(name)} {flags}")
     assert largest == pytest.approx([0.5**2, 0.5**1.5, 0.5, 0.5, 0.5, 0.5, 0.5])  # at steps 100, 150 and so on
 
 
-def test_matrices_shrink_by_the_step_size_and_biases_do_not():
+@pytest.mark.parametrize("name", ["ddpg_per", "sac_per"])
+def test_matrices_shrink_by_the_step_size_and_biases_do_not(name):
     layer = torch.nn.Linear(1, 1)
     layer.weight.data[:], layer.bias.data[:] = 2, 2
-    ddpg_per.descend(torch.optim.Adam(layer.parameters()), 0 * layer(torch.ones(1)).sum(), 0.5, 0, shrink=0.25)
+    script(name).descend(torch.optim.Adam(layer.parameters()), 0 * layer(torch.ones(1)).sum(), 0.5, 0, shrink=0.25)
     assert (layer.weight.item(), layer.bias.item()) == (1.75, 2)
 
 
@@ -180,9 +182,10 @@ def test_slow_noise_remembers_most_of_itself_and_other_noise_none():
     assert noise.tolist() == [[0.95], [0]]
 
 
-def test_slow_episodes_make_one_step_rows(tmp_path):
-    flags = f"{toy('ddpg_per', 'Count-v0')} --slow-episodes 1 --final-noise-scale 1 --gamma 0.5"
-    train("ddpg_per", tmp_path, f"{short('ddpg_per')} {flags}")
+@each_script
+def test_slow_episodes_make_one_step_rows(name, tmp_path):
+    flags = f"{toy(name, 'Count-v0')} --slow-episodes 1 --anneal-steps 1e12 --gamma 0.5"
+    train(name, tmp_path, f"{short(name)} {flags}")
     assert set(replay_rows(tmp_path)) == {(0, 1, 1, 0.5), (1, 2, 1, 0.5), (2, 3, 1, 0.5)}
 
 
@@ -192,10 +195,11 @@ def test_nothing_is_learned_until_a_reward_has_come(pay, tmp_path):
     assert bool(checkpoint(tmp_path)["actor_adam"]["state"]) == bool(pay)
 
 
-@pytest.mark.parametrize(("flags", "found"), [("", True), ("--slow-episodes 0", False)])
-def test_slow_episodes_reach_the_top_of_the_mountain(flags, found, tmp_path):
+@each_script
+@pytest.mark.parametrize(("flags", "found"), [("--anneal-steps 1e6", True), ("--slow-episodes 0", False)])
+def test_slow_episodes_reach_the_top_of_the_mountain(name, flags, found, tmp_path):
     flags += " --env-id MountainCarContinuous-v0 --total-timesteps 16000 --learning-starts 1e6 --eval-episodes 0"
-    train("ddpg_per", tmp_path, flags)
+    train(name, tmp_path, flags)
     assert (max(logged(tmp_path, "train/return")) > 0) == found
 
 

@@ -131,7 +131,9 @@ def with_many_envs(count):
 def test_the_replay_holds_true_steps_only(name, flags, tmp_path):
     if name == "ddpg_her":
         pytest.skip("its rows span one step; test_hindsight.py reads them")
-    flags += " --n-step 2 --gamma 0.5 --learning-starts 0" + " --slow-episodes 0" * (name == "ddpg_per")
+    flags += " --n-step 2 --gamma 0.5 --learning-starts 0" + " --slow-episodes 0" * hasattr(
+        script(name).Args, "slow_episodes"
+    )
     train(name, tmp_path, f"{short(name)} {toy(name, 'Count-v0')} {flags}")
     rows = replay_rows(tmp_path)
     assert len(rows) == 300 and set(rows) == {(0, 2, 1.5, 0.25), (1, 3, 1.5, 0.25), (2, 3, 1, 0.5)}
@@ -139,8 +141,7 @@ def test_the_replay_holds_true_steps_only(name, flags, tmp_path):
 
 @pytest.mark.parametrize("name", ["ddpg_per", "ensemble_ddpg", "sac_per"])
 def test_random_steps_make_one_step_rows(name, tmp_path):
-    flags = "--n-step 2 --gamma 0.5 --learning-starts 4 --total-timesteps 9"
-    flags += " --slow-episodes 0" * (name == "ddpg_per")
+    flags = "--n-step 2 --gamma 0.5 --learning-starts 4 --total-timesteps 9 --slow-episodes 0"
     train(name, tmp_path, f"{short(name)} {toy(name, 'Count-v0')} {flags}")
     random = [(0, 1, 1, 0.5), (1, 2, 1, 0.5), (2, 3, 1, 0.5), (0, 1, 1, 0.5)]
     chosen = [(1, 3, 1.5, 0.25), (2, 3, 1, 0.5), (0, 2, 1.5, 0.25), (1, 3, 1.5, 0.25), (2, 3, 1, 0.5)]

@@ -70,11 +70,11 @@ LACKED: dict[str, dict[str, Any]] = {  # what a run did, if it has no such flag 
         "precision": "fp32",
         "widen_gaps": 0.0,
     },
-    "ensemble_ddpg": PLAIN,
+    "ensemble_ddpg": PLAIN | {"final_lr_scale": 1.0, "slow_episodes": 0.0},
     "ppo": {"action_masks": False, "slow_steps": 0},
     "ppo_lstm": {"action_masks": False},
     "reinforce": {"normalize_obs": False},
-    "sac_per": PLAIN | {"final_lr_scale": 1.0},
+    "sac_per": PLAIN | {"final_lr_scale": 1.0, "myopia": 1.0, "shrink": 0.0, "slow_episodes": 0.0},
     "tabular_q": {"action_masks": False},
 }
 
