@@ -5,6 +5,26 @@
 
 A fault would stop a script or falsify its results: each is named with its cure, and the exit status is then 1.
 A note is something to know that needs no cure. Actions are random, and legal if the env gives a mask.
+
+What the scripts make of an env:
+
+    actions    "Discrete" is Discrete, MultiDiscrete or MultiBinary. ppo.py and ppo_pixels.py choose each part on its
+               own, and the others choose among at most 100,000 combinations.
+    inputs     "Flat" is any observation of a fixed size. Text in a Dict, such as MiniGrid's mission, is left out.
+    images     Channels may come first or last, or be absent. ppo_pixels.py and dqn_per_atari.py also take a stack, and
+               take away the mean image, so the background does not matter. ppo_pixels.py --frame-stack 4 stacks.
+    units      Rewards and observations are scaled as they come. A lone glitch, such as one reward of -10,000, is
+               clipped; a reward that recurs counts in full. NormalizeObservation and NormalizeReward are refused,
+               since their statistics would not be saved.
+    masks      tabular_q.py, dqn_per.py and the PPO scripts obey 0s and 1s in info["action_mask"], from action_masks(),
+               or in obs["action_mask"], and their policies take a mask as a second argument. For MultiDiscrete, give a
+               tuple with an array for each part, or those end to end.
+    limits     An env with no time limit is cut at 10,000 steps. max_episode_steps in --env-kwargs replaces any limit,
+               and -1 is none.
+    goals      ddpg_her.py asks the outermost compute_reward, and refuses an env whose steps pay something else.
+    seeds      Draw randomness from self.np_random, or evaluations will not repeat.
+    env_kwargs They are saved as JSON, so arrays and paths come back as lists and text. Put those in an env_fn.
+    processes  --subprocess-envs pickles env_fn where it cannot fork, as apex_dqn.py always does.
 """
 
 import copy

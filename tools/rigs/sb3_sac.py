@@ -37,6 +37,11 @@ class Args:
             raise ValueError("--total-timesteps, --eval-every and --eval-episodes must each be at least 1")
 
 
+def make_env(args: Args) -> gym.Env:
+    """With flat observations, as our scripts see them: DeepMind Control gives a Dict."""
+    return gym.wrappers.FlattenObservation(gym.make(args.env_id))
+
+
 def main(args: Args) -> None:
     try:
         from stable_baselines3 import SAC
@@ -45,7 +50,7 @@ def main(args: Args) -> None:
     if (args.run_dir / "config.json").exists():
         sys.exit(f"error: --run-dir {args.run_dir} already holds a run")
     torch.set_num_threads(1)
-    model = SAC("MlpPolicy", gym.make(args.env_id), learning_starts=args.learning_starts, seed=args.seed, device="cpu")
+    model = SAC("MlpPolicy", make_env(args), learning_starts=args.learning_starts, seed=args.seed, device="cpu")
     args.run_dir.mkdir(parents=True, exist_ok=True)
     config = {"script": "sb3_sac", "args": asdict(args) | {"stop_at_return": None}}
     (args.run_dir / "config.json").write_text(json.dumps(config, default=str))
@@ -55,9 +60,7 @@ def main(args: Args) -> None:
         started = time.perf_counter()
         model.learn(min(left, args.eval_every), reset_num_timesteps=False)
         seconds += time.perf_counter() - started
-        episodes = evaluate(
-            lambda obs: model.predict(obs, deterministic=True)[0], gym.make(args.env_id), args.eval_episodes
-        )
+        episodes = evaluate(lambda obs: model.predict(obs, deterministic=True)[0], make_env(args), args.eval_episodes)
         curve.append([model.num_timesteps, seconds, float(np.mean([total for total, _ in episodes]))])
     (args.run_dir / "result.json").write_text(json.dumps({"eval_return": curve[-1][2], "curve": curve}))
 
