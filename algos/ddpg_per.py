@@ -10,6 +10,7 @@ The actor mu(s) picks an action and each critic Q_i(s, a) values it. For a batch
 drawn by priority with importance weights w, and with ' marking a slowly following target network:
 
     y        = r / scale + discount * min_i Q_i'(s', mu'(s') + noise)      the scale is the size of recent returns
+             where rewards are rare, the mean over i takes the place of the min
     critics  minimise the mean of w * loss(Q_i(s, a) - y)
     actor    maximises the mean of Q_1(s, mu(s)); an average of its recent weights is what gets evaluated
     priority comes from max_i |Q_i(s, a) - y|, the worse critic's error, over the recent mean of that;
@@ -112,7 +113,7 @@ class Args:
 
     # DDPG
     gamma: Fraction = 0.995  # discount per step
-    myopia: Annotated[float, Field(ge=1)] = 3.0  # it is raised to this power, which falls to 1 by half way; 1 is off
+    myopia: Annotated[float, Field(ge=1)] = 3.0  # a power on the discount, which falls to 1 by half way; 1 is off
     n_step: Size = 3  # rewards summed before the target bootstraps
     actor_lr: PositiveFloat = 1e-3  # Adam's step size for the actor
     critic_lr: PositiveFloat = 1e-3  # Adam's step size for the critics
@@ -125,7 +126,7 @@ class Args:
     tau: Fraction = 0.05  # how far the targets move towards the networks at each actor update
     batch_size: Size | None = None  # rows in each update; None is 128, or 256 with 16 envs or more
     learning_starts: Whole | None = None  # steps of random actions; None is 3k, or 10k in long runs with 16 envs
-    pretrain_updates: Whole | None = None  # made on those before the actor acts; None is one in 5 with 16 envs, or 0
+    pretrain_updates: Whole | None = None  # on the random steps; None is one per 5 of them with 16 envs, else 0
     train_every: Count | None = None  # steps between rounds of updates; None grows from 4 to 16, as far as --num-envs
     updates_per_train: Size = 1  # updates in each round
     noise: Literal["gaussian", "ou"] = "gaussian"  # exploration noise; ou is Ornstein-Uhlenbeck
@@ -136,7 +137,7 @@ class Args:
 
     # TD3
     num_critics: Few = 2  # the target takes the lowest value: 1 is DDPG, 2 is TD3
-    optimism: Fraction = 1.0  # where rewards are rare, it moves this far from there to the critics' mean
+    optimism: Fraction = 1.0  # how far rare rewards move the target from the lowest critic to the mean; 0 is off
     policy_delay: Count = 2  # critic updates per actor update; 1 is off
     target_noise: NonNegativeFloat = 0.1  # standard deviation of the noise on the target's action; 0 is off
     target_noise_clip: NonNegativeFloat = 0.5  # the limit of that noise
@@ -930,7 +931,7 @@ def load_policy(run_dir: str | Path, best: bool = False, env_fn: Callable | None
 # ---- The papers' own settings
 
 PLAIN = """--total-timesteps 2e5 --gamma 0.99 --n-step 1 --train-every 1 --final-lr-scale 1 --final-noise-scale 1
-    --num-envs 1 --myopia 1 --optimism 0 --shrink 0
+    --num-envs 1 --myopia 1 --optimism 0 --shrink 0 --pretrain-updates 0
     --no-layer-norm --no-actor-norm --no-small-heads --no-average-actor --no-normalize-obs --no-normalize-rewards
     --replay uniform --no-relative-errors --half-life 0 --slow-episodes 0 --saturation-penalty 0 --precision fp32"""
 DDPG = f"{PLAIN} --num-critics 1 --policy-delay 1 --target-noise 0 --hidden 400 300 --actor-lr 1e-4 --noise ou"

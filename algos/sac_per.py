@@ -113,7 +113,7 @@ class Args:
 
     # SAC
     gamma: Fraction = 0.995  # discount per step
-    myopia: Annotated[float, Field(ge=1)] = 3.0  # it is raised to this power, which falls to 1 by half way; 1 is off
+    myopia: Annotated[float, Field(ge=1)] = 3.0  # a power on the discount, which falls to 1 by half way; 1 is off
     n_step: Size = 3  # rewards summed before the target bootstraps
     actor_lr: PositiveFloat = 1e-3  # Adam's step size for the actor
     critic_lr: PositiveFloat = 1e-3  # Adam's step size for the critics and the encoder
