@@ -453,6 +453,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         while run.steps < run.total:
             step = run.steps + len(envs)
             progress = step / (args.anneal_steps or run.total)
+            policy.myopia = linear(args.myopia, 1, 2 * progress)
             daring = linear(1, args.final_noise_scale, progress)
             period = update_period(step, args)
             rounds = step // period - run.steps // period  # of updates, after this step
@@ -495,7 +496,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                 for update in range(first, first + rounds * args.updates_per_train + extra):
                     batch = replay.sample(args.batch_size, beta=linear(args.beta, 1, progress))
                     batch.data["noise"] = rng.standard_normal((args.batch_size, actions), np.float32)
-                    batch.data["discount"] **= linear(args.myopia, 1, 2 * progress)
+                    batch.data["discount"] **= policy.myopia
                     rows = to_rows(batch, policy.normalizer, scales, args.device)
                     nets.critics.train()  # dropout or batch norm, if you add them, applies only in learning
                     loss, errors = critic_loss(nets, rows, args.min_priority * scales.error(), args)
@@ -656,6 +657,7 @@ class Policy:
         with refusing(f"--device {args.device}"):
             torch.zeros(1, device=args.device).item()
         self.scales = Scales(args)
+        self.myopia = 1.0  # the power on the discount that the critics are learning with
         self.nets = Networks(flatdim(env.observation_space), flatdim(env.action_space), args).to(args.device).eval()
         self.normalizer: Any = Normalizer(flatdim(env.observation_space)) if args.normalize_obs else nn.Identity()
         self.parts: dict = {"model": self.nets, "normalizer": self.normalizer, "scales": self.scales}
@@ -678,7 +680,8 @@ class Policy:
         flat = flat.to(self.args.device)
         values = q_values(self.nets.critics, self.normalizer(flat), self.outputs(flat)).amin(dim=0)
         predicted, rest = (self.scales.reward() * values).tolist()
-        real = np.dot([*rewards, 0 if terminated else rest], self.args.gamma ** np.arange(len(rewards) + 1))
+        discounts = self.args.gamma ** (self.myopia * np.arange(len(rewards) + 1))
+        real = np.dot([*rewards, 0 if terminated else rest], discounts)
         return {"value/predicted": predicted, "value/real": real}
 
 

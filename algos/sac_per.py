@@ -480,6 +480,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         while run.steps < run.total:
             step = run.steps + len(envs)
             progress = step / (args.anneal_steps or run.total)
+            policy.myopia = linear(args.myopia, 1, 2 * progress)
             rounds = step // args.train_every - run.steps // args.train_every  # of updates, after this step
 
             # Act in every env: at random to begin with, then by drawing from the actor.
@@ -516,7 +517,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                 first = (step // args.train_every - rounds) * args.updates_per_train
                 for update in range(first, first + rounds * args.updates_per_train):
                     batch = replay.sample(args.batch_size, beta=linear(args.beta, 1, progress))
-                    batch.data["discount"] **= linear(args.myopia, 1, 2 * progress)
+                    batch.data["discount"] **= policy.myopia
                     for name in ("noise", "next_noise"):
                         batch.data[name] = rng.standard_normal((args.batch_size, actions), np.float32)
                     rows = to_rows(batch, policy.normalizer, scales, args.device)
@@ -717,6 +718,7 @@ class Policy:
         with refusing(f"--device {args.device}"):
             torch.zeros(1, device=args.device).item()
         self.scales = Scales(args)
+        self.myopia = 1.0  # the power on the discount that the critics are learning with
         self.nets = Networks(args, env).to(args.device).eval()
         self.normalizing = args.normalize_obs and self.nets.encoder.vector_size
         self.normalizer: Any = Normalizer(self.nets.encoder.vector_size) if self.normalizing else nn.Identity()
@@ -747,7 +749,8 @@ class Policy:
         flat = flat.to(self.args.device)
         values = q_values(self.nets.critics, self.encode(flat), self.outputs(flat)).amin(dim=0)
         predicted, rest = (self.scales.reward() * values).tolist()
-        real = np.dot([*rewards, 0 if terminated else rest], self.args.gamma ** np.arange(len(rewards) + 1))
+        discounts = self.args.gamma ** (self.myopia * np.arange(len(rewards) + 1))
+        real = np.dot([*rewards, 0 if terminated else rest], discounts)
         return {"value/predicted": predicted, "value/real": real}
 
 
