@@ -16,7 +16,7 @@ drawn by priority with importance weights w, and with ' marking a slowly followi
     priority comes from max_i |Q_i(s, a) - y|, the worse critic's error, over the recent mean of that;
              it halves with each half-life of newer rows, down to a tenth
     noise    is Gaussian, but in some episodes it drifts, which is what finds a sparse reward; both kinds fade
-    discount is lower in the first half of a run: a short horizon finds a good gait, and a long one keeps it safe
+    discount rises from 0.985 to 0.998 per step: a short horizon finds a good gait, and a long one keeps it safe
 
 DDPG: Lillicrap et al. 2016, arXiv:1509.02971. TD3: Fujimoto et al. 2018, arXiv:1802.09477.
 PER: Schaul et al. 2016, arXiv:1511.05952. LAP: Fujimoto et al. 2020, arXiv:2007.06049.
@@ -112,8 +112,8 @@ class Args:
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 for hidden layers of 256 up, on CPUs with it
 
     # DDPG
-    gamma: Fraction = 0.995  # discount per step
-    myopia: Annotated[float, Field(ge=1)] = 3.0  # a power on the discount, which falls to 1 by half way; 1 is off
+    gamma: Fraction | None = None  # discount per step, or the one at half way if the horizon grows; None is 0.995
+    horizon_growth: PositiveFloat | None = None  # 1 / (1 - discount) grows so many times; None is 9, or 1 with --gamma
     n_step: Size = 3  # rewards summed before the target bootstraps
     actor_lr: PositiveFloat = 1e-3  # Adam's step size for the actor
     critic_lr: PositiveFloat = 1e-3  # Adam's step size for the critics
@@ -168,6 +168,8 @@ def with_defaults(args: Args) -> Any:
         "learning_starts": random_steps,
         "pretrain_updates": (args.learning_starts or random_steps) // 5 if many else 0,
         "saturation_penalty": 0.001 if args.normalize_rewards else 0.1,
+        "gamma": 0.995,
+        "horizon_growth": 9.0 if args.gamma is None else 1.0,
         "alpha": DEFAULT_ALPHA[args.replay],
         "beta": DEFAULT_BETA[args.replay],
         "loss": "huber" if args.replay == "lap" else "mse",
@@ -269,7 +271,7 @@ class Scales(nn.Module):
     the third highest recent peak, which keeps values within about -4 to 4 and is not moved by a lone glitch.
     """
 
-    def __init__(self, args: Args) -> None:
+    def __init__(self, args: Any) -> None:
         super().__init__()
         self.args = args
         self.under_way: dict[int, tuple[float, float, int]] = {}  # by env: G, its peak and the steps so far
@@ -453,7 +455,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         while run.steps < run.total:
             step = run.steps + len(envs)
             progress = step / (args.anneal_steps or run.total)
-            policy.myopia = linear(args.myopia, 1, 2 * progress)
+            policy.myopia = args.horizon_growth ** linear(0.5, -0.5, progress)
             daring = linear(1, args.final_noise_scale, progress)
             period = update_period(step, args)
             rounds = step // period - run.steps // period  # of updates, after this step
@@ -934,7 +936,7 @@ def load_policy(run_dir: str | Path, best: bool = False, env_fn: Callable | None
 # ---- The papers' own settings
 
 PLAIN = """--total-timesteps 2e5 --gamma 0.99 --n-step 1 --train-every 1 --final-lr-scale 1 --final-noise-scale 1
-    --num-envs 1 --myopia 1 --optimism 0 --shrink 0 --pretrain-updates 0
+    --num-envs 1 --optimism 0 --shrink 0 --pretrain-updates 0
     --no-layer-norm --no-actor-norm --no-small-heads --no-average-actor --no-normalize-obs --no-normalize-rewards
     --replay uniform --no-relative-errors --half-life 0 --slow-episodes 0 --saturation-penalty 0 --precision fp32"""
 DDPG = f"{PLAIN} --num-critics 1 --policy-delay 1 --target-noise 0 --hidden 400 300 --actor-lr 1e-4 --noise ou"

@@ -12,7 +12,7 @@ entropy at a learned temperature T. That replaces the Gaussian noise and the tar
 the replay, and go through convolutions that only the critics train.
 
     y        = r / scale + discount * (min_i Q_i'(s', a') - T log pi(a'|s'))      a' drawn from pi
-    scale    is the size of recent returns; the discount is lower in the first half of a run, as in ddpg_per.py
+    scale    is the size of recent returns; the discount rises over a run, as in ddpg_per.py
     critics  minimise the mean of w * loss(Q_i(s, a) - y)
     actor    minimises the mean of T log pi(a|s) - min_i Q_i(s, a)                a = tanh(mean + std * noise)
     T        rises while the entropy is below its target, and falls while it is above
@@ -112,8 +112,8 @@ class Args:
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 for hidden layers of 256 up, on CPUs with it
 
     # SAC
-    gamma: Fraction = 0.995  # discount per step
-    myopia: Annotated[float, Field(ge=1)] = 3.0  # a power on the discount, which falls to 1 by half way; 1 is off
+    gamma: Fraction | None = None  # discount per step, or the one at half way if the horizon grows; None is 0.995
+    horizon_growth: PositiveFloat | None = None  # 1 / (1 - discount) grows so many times; None is 9, or 1 with --gamma
     n_step: Size = 3  # rewards summed before the target bootstraps
     actor_lr: PositiveFloat = 1e-3  # Adam's step size for the actor
     critic_lr: PositiveFloat = 1e-3  # Adam's step size for the critics and the encoder
@@ -152,6 +152,8 @@ def with_defaults(args: Args) -> Any:
         "total_timesteps": 300_000,
         "normalize_rewards": args.temperature is None,
         "temperature": 0.1 if args.normalize_rewards is False else 0.01,
+        "gamma": 0.995,
+        "horizon_growth": 9.0 if args.gamma is None else 1.0,
         "alpha": DEFAULT_ALPHA[args.replay],
         "beta": DEFAULT_BETA[args.replay],
         "loss": "huber" if args.replay == "lap" else "mse",
@@ -307,7 +309,7 @@ class Scales(nn.Module):
     the third highest recent peak, which keeps values within about -4 to 4 and is not moved by a lone glitch.
     """
 
-    def __init__(self, args: Args) -> None:
+    def __init__(self, args: Any) -> None:
         super().__init__()
         self.args = args
         self.under_way: dict[int, tuple[float, float, int]] = {}  # by env: G, its peak and the steps so far
@@ -480,7 +482,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         while run.steps < run.total:
             step = run.steps + len(envs)
             progress = step / (args.anneal_steps or run.total)
-            policy.myopia = linear(args.myopia, 1, 2 * progress)
+            policy.myopia = args.horizon_growth ** linear(0.5, -0.5, progress)
             rounds = step // args.train_every - run.steps // args.train_every  # of updates, after this step
 
             # Act in every env: at random to begin with, then by drawing from the actor.
@@ -1005,7 +1007,7 @@ def load_policy(run_dir: str | Path, best: bool = False, env_fn: Callable | None
 RECIPES = {
     "sac": """--replay uniform --n-step 1 --train-every 1 --policy-delay 1 --tau 0.005 --actor-lr 3e-4 --critic-lr 3e-4
         --temperature-lr 3e-4 --temperature 1 --no-layer-norm --no-actor-norm --no-small-heads --no-normalize-obs
-        --no-normalize-rewards --no-relative-errors --half-life 0 --precision fp32 --myopia 1 --shrink 0
+        --no-normalize-rewards --no-relative-errors --half-life 0 --precision fp32 --shrink 0
         --slow-episodes 0 --gamma 0.99 --batch-size 256 --final-lr-scale 1""",
 }
 

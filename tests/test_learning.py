@@ -259,12 +259,12 @@ def test_the_real_value_has_a_tail_only_past_a_time_limit(name, ends, tmp_path):
 
 @pytest.mark.parametrize("name", ["ddpg_per", "sac_per"])
 def test_the_real_value_has_the_discount_that_the_critics_are_learning(name, tmp_path):
-    """A quarter of the way, the power has fallen from 3 to 2, so three rewards of 1 are worth 1 + 1/4 + 1/16."""
+    """The power on gamma halves in each quarter of the run, from 4. Three rewards of 1 are worth 1 + d + d^2."""
 
     class Three(toy_envs.Count):
         def step(self, action):
             return np.zeros(1), 1.0, super().step(action)[0] == 3, False, {}
 
-    flags = f"{SMALL[name]} --gamma 0.5 --myopia 3 --num-envs 1 --total-timesteps 200 --eval-every 50"
+    flags = f"{SMALL[name]} --gamma 0.5 --horizon-growth 16 --num-envs 1 --total-timesteps 200 --eval-every 50"
     train_on(name, tmp_path, lambda: toy_envs.fitted(Three("box"), **toy_kwargs(name)), flags)
-    assert logged(tmp_path, "value/real") == pytest.approx([1.3125, 1.75, 1.75, 1.75])
+    assert logged(tmp_path, "value/real") == pytest.approx([1 + d + d**2 for d in (0.25, 0.5, 0.5**0.5, 0.5**0.25)])

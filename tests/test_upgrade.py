@@ -79,7 +79,7 @@ def test_an_upgraded_run_goes_on_with_its_own_state(fixture, tmp_path):
         "num_envs": 1,
         "final_lr_scale": 1,
         "final_noise_scale": 1,
-        "myopia": 1,
+        "horizon_growth": 1,
         "keep_still": 1,
         "precision": "fp32",
     }

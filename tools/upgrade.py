@@ -58,7 +58,7 @@ LACKED: dict[str, dict[str, Any]] = {  # what a run did, if it has no such flag 
         "num_envs": 1,
         "slow_episodes": 0.0,
         "final_noise_scale": 1.0,
-        "myopia": 1.0,
+        "horizon_growth": 1.0,
         "optimism": 0.0,
         "shrink": 0.0,
     },
@@ -74,7 +74,7 @@ LACKED: dict[str, dict[str, Any]] = {  # what a run did, if it has no such flag 
     "ppo": {"action_masks": False, "slow_steps": 0},
     "ppo_lstm": {"action_masks": False},
     "reinforce": {"normalize_obs": False},
-    "sac_per": PLAIN | {"final_lr_scale": 1.0, "myopia": 1.0, "shrink": 0.0, "slow_episodes": 0.0},
+    "sac_per": PLAIN | {"final_lr_scale": 1.0, "horizon_growth": 1.0, "shrink": 0.0, "slow_episodes": 0.0},
     "tabular_q": {"action_masks": False},
 }
 

@@ -91,7 +91,7 @@ def actor_critic_sides(name: str) -> dict[str, Side]:
     shared: dict[str, Any] = {"env_id": "Walker2d-v4", "warm_up": 600, "steps": 600, "learning_starts": 300}
     shared |= {"hidden": [256, 256], "batch_size": 256}
     plain: dict[str, Any] = {"replay": "proportional", "n_step": 1, "saturation_penalty": 0.0, "train_every": 1}
-    plain |= {"num_envs": 1, "myopia": 1.0, "optimism": 0.0, "shrink": 0.0}
+    plain |= {"num_envs": 1, "horizon_growth": 1.0, "optimism": 0.0, "shrink": 0.0}
     plain |= dict.fromkeys(["layer_norm", "actor_norm", "average_actor", "normalize_obs", "normalize_rewards"], False)
     plain |= {"num_critics": 1, "policy_delay": 1, "target_noise": 0.0} if name == "DDPG" else {}
     sides = {"Stable-Baselines3": peer("stable_baselines3", name, **shared)}
