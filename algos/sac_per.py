@@ -276,15 +276,18 @@ def act(nets: Networks, normalizer: nn.Module, latest: list[dict], noise: np.nda
 
 
 class Normalizer(nn.Module):
-    """Standardises each number by its running mean and spread. One that has never varied reads as 0."""
+    """Standardises each number by its running mean and spread. One that has never varied reads as 0.
+
+    One that varies only in rare spikes, as a contact force does, is turned down, or its spikes would drown the rest.
+    """
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.moments = nn.Buffer(torch.zeros(4, size, dtype=torch.float64))
+        self.moments = nn.Buffer(torch.zeros(5, size, dtype=torch.float64))
         self.units = nn.Buffer(torch.tensor([[0.0], [1.0]]).repeat(1, size))
 
     def observe(self, rows: np.ndarray) -> None:
-        count, mean, variance, was_far = self.moments.numpy()  # views, changed in place
+        count, mean, variance, was_far, distance = self.moments.numpy()  # views, changed in place
         reach = np.where(variance > 0, 10 * np.sqrt(variance), np.inf)  # a wild reading counts as only this far off
         deviation = (rows - mean).clip(-reach, reach)
         far = (np.abs(deviation) == reach).all(axis=0)
@@ -295,7 +298,10 @@ class Normalizer(nn.Module):
         move = deviation.sum(axis=0) / count
         mean += move
         variance += ((deviation * (deviation - move)).sum(axis=0) - len(rows) * variance) / count
-        self.units.numpy()[:] = mean, (variance > 0) / (np.sqrt(variance) + 1e-8)
+        distance += (np.abs(deviation - move).sum(axis=0) - len(rows) * distance) / count  # the mean one
+        spread = np.sqrt(variance) + 1e-8
+        evenness = np.minimum(1, distance / (0.8 * spread))  # 1 for a Gaussian, and near 0 for rare spikes
+        self.units.numpy()[:] = mean, (variance > 0) * evenness**2 / spread
 
     def forward(self, x: Any) -> Any:
         mean, gain = self.units.to(x.device) if isinstance(x, Tensor) else self.units.numpy()

@@ -63,10 +63,11 @@ def test_a_wild_reading_in_the_first_batch_is_shrugged_off_too(name):
     assert normalizer(np.float32([1])) == pytest.approx(1, abs=0.05)
 
 
-def test_ddpg_turns_down_a_number_that_only_spikes():
+@pytest.mark.parametrize("name", ["ddpg_per", "sac_per", "ensemble_ddpg"])
+def test_a_number_that_only_spikes_is_turned_down(name):
     """A 1 that comes with chance p has a variance of p(1 - p), and a mean distance of twice that."""
     rows = np.tile([[1.0, 1], [0, 0], [1, 0], [0, 0], *[[1, 0], [0, 0]] * 8], (5, 1))
-    normalizer = ddpg_per.Normalizer(2)
+    normalizer = script(name).Normalizer(2)
     for _ in range(200):
         normalizer.observe(rows)
     spread = (0.05 * 0.95) ** 0.5

@@ -150,8 +150,8 @@ def new_checkpoint(name: str, old: dict[str, Any], args: dict[str, Any], spaces:
     new["shape"] = {key: str(tuple(x) if isinstance(x, list) else x) for key, x in args.items()} | spaces
     for part in new.keys() & {"model", "target"}:
         new[part] = {key: x for key, x in new[part].items() if key != "mask" and not key.startswith("normalizer.")}
-    if name == "ddpg_per" and new["normalizer"]:  # with a Gaussian's mean distance, no input is turned down
-        moments = new["normalizer"]["moments"]
+    if name in ("ddpg_per", "sac_per", "ensemble_ddpg") and new["normalizer"]:
+        moments = new["normalizer"]["moments"]  # with a Gaussian's mean distance, no input is turned down
         new["normalizer"]["moments"] = torch.cat([moments, 0.8 * moments[2:3].sqrt()])
     if name == "a2c" and "critic" in old:  # it stood behind the normaliser, in a Sequential
         new["critic"] = {key.removeprefix("1."): x for key, x in old["critic"].items() if key.startswith("1.")}
