@@ -16,7 +16,7 @@ drawn by priority with importance weights w, and with ' marking a slowly followi
     priority comes from max_i |Q_i(s, a) - y|, the worse critic's error, over the recent mean of that;
              it halves with each half-life of newer rows, down to a tenth
     noise    is Gaussian, but in some episodes it drifts, which is what finds a sparse reward; both kinds fade
-    discount rises from 0.985 to 0.998 per step: a short horizon finds a good gait, and a long one keeps it safe
+    discount rises over a long run, from 0.985 to 0.998: a short horizon finds a gait, and a long one keeps it safe
 
 DDPG: Lillicrap et al. 2016, arXiv:1509.02971. TD3: Fujimoto et al. 2018, arXiv:1802.09477.
 PER: Schaul et al. 2016, arXiv:1511.05952. LAP: Fujimoto et al. 2020, arXiv:2007.06049.
@@ -113,7 +113,7 @@ class Args:
 
     # DDPG
     gamma: Fraction | None = None  # discount per step, or the one at half way if the horizon grows; None is 0.995
-    horizon_growth: PositiveFloat | None = None  # 1 / (1 - discount) grows so many times; None is 9, or 1 with --gamma
+    horizon_growth: PositiveFloat | None = None  # of 1 / (1 - discount); None is 1 with --gamma or in short runs, or 9
     n_step: Size = 3  # rewards summed before the target bootstraps
     actor_lr: PositiveFloat = 1e-3  # Adam's step size for the actor
     critic_lr: PositiveFloat = 1e-3  # Adam's step size for the critics
@@ -160,7 +160,8 @@ def with_defaults(args: Args) -> Any:
     """The same, with a value for each default that follows another flag."""
     total = args.total_timesteps or 1_000_000
     many = args.num_envs >= 16
-    random_steps = 10_000 if many and total >= 50_000 else 3_000  # with fewer, HalfCheetah learns to run on its back
+    long = total >= 50_000  # in a shorter run, the critics could not follow a growing horizon
+    random_steps = 10_000 if many and long else 3_000  # with fewer, HalfCheetah learns to run on its back
     defaults: dict[str, Any] = {
         "total_timesteps": total,
         "eval_every": max(10_000, total // 50),
@@ -169,7 +170,7 @@ def with_defaults(args: Args) -> Any:
         "pretrain_updates": (args.learning_starts or random_steps) // 5 if many else 0,
         "saturation_penalty": 0.001 if args.normalize_rewards else 0.1,
         "gamma": 0.995,
-        "horizon_growth": 9.0 if args.gamma is None else 1.0,
+        "horizon_growth": 9.0 if long and args.gamma is None else 1.0,
         "alpha": DEFAULT_ALPHA[args.replay],
         "beta": DEFAULT_BETA[args.replay],
         "loss": "huber" if args.replay == "lap" else "mse",

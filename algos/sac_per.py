@@ -12,7 +12,7 @@ entropy at a learned temperature T. That replaces the Gaussian noise and the tar
 the replay, and go through convolutions that only the critics train.
 
     y        = r / scale + discount * (min_i Q_i'(s', a') - T log pi(a'|s'))      a' drawn from pi
-    scale    is the size of recent returns; the discount rises over a run, as in ddpg_per.py
+    scale    is the size of recent returns; the discount rises over a long run, as in ddpg_per.py
     critics  minimise the mean of w * loss(Q_i(s, a) - y)
     actor    minimises the mean of T log pi(a|s) - min_i Q_i(s, a)                a = tanh(mean + std * noise)
     T        rises while the entropy is below its target, and falls while it is above
@@ -113,7 +113,7 @@ class Args:
 
     # SAC
     gamma: Fraction | None = None  # discount per step, or the one at half way if the horizon grows; None is 0.995
-    horizon_growth: PositiveFloat | None = None  # 1 / (1 - discount) grows so many times; None is 9, or 1 with --gamma
+    horizon_growth: PositiveFloat | None = None  # of 1 / (1 - discount); None is 1 with --gamma or in short runs, or 9
     n_step: Size = 3  # rewards summed before the target bootstraps
     actor_lr: PositiveFloat = 1e-3  # Adam's step size for the actor
     critic_lr: PositiveFloat = 1e-3  # Adam's step size for the critics and the encoder
@@ -148,12 +148,14 @@ class Args:
 
 def with_defaults(args: Args) -> Any:
     """The same, with a value for each default that follows another flag."""
+    total = args.total_timesteps or 300_000
+    long = total >= 50_000  # in a shorter run, the critics could not follow a growing horizon
     defaults: dict[str, Any] = {
-        "total_timesteps": 300_000,
+        "total_timesteps": total,
         "normalize_rewards": args.temperature is None,
         "temperature": 0.1 if args.normalize_rewards is False else 0.01,
         "gamma": 0.995,
-        "horizon_growth": 9.0 if args.gamma is None else 1.0,
+        "horizon_growth": 9.0 if long and args.gamma is None else 1.0,
         "alpha": DEFAULT_ALPHA[args.replay],
         "beta": DEFAULT_BETA[args.replay],
         "loss": "huber" if args.replay == "lap" else "mse",

@@ -118,6 +118,21 @@ def test_the_pace_of_updates_follows_the_envs_and_the_step_unless_it_is_given(fl
     assert (args.batch_size, args.half_life, args.learning_starts, args.pretrain_updates, args.eval_every) == rest
 
 
+@pytest.mark.parametrize("name", ["ddpg_per", "sac_per"])
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({}, (0.995, 9)),
+        ({"total_timesteps": 49_999}, (0.995, 1)),
+        ({"gamma": 0.9}, (0.9, 1)),
+        ({"gamma": 0.9, "total_timesteps": 100, "horizon_growth": 4}, (0.9, 4)),
+    ],
+)
+def test_unless_asked_the_horizon_grows_only_in_a_long_run_with_no_gamma_given(name, flags, expected):
+    args = script(name).with_defaults(script(name).Args(**flags))
+    assert (args.gamma, args.horizon_growth) == expected
+
+
 @pytest.mark.parametrize(("scale", "late"), [(0.25, 0.05), (1, 0.2)])
 def test_the_noise_fades(scale, late, tmp_path):
     """No reward comes, so the actor stays near 0 and the actions are the noise."""
