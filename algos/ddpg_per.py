@@ -403,6 +403,17 @@ def soft_update(targets: list[Tensor], online: list[Tensor], tau: float) -> None
         target.lerp_(new, tau)  # target += tau * (new - target)
 
 
+def rescale(nets: Networks, ratio: float) -> None:
+    """Keep the values as they are in the env's units when the rewards' scale moves (PopArt, arXiv:1602.07714).
+
+    Otherwise a rising scale inflates them, and the actor seeks out the states that are slowest to be corrected.
+    """
+    ratio = min(ratio, 2)  # a scale that falls faster was a glitch's, and what was learned under it is noise
+    for critic in [*nets.critics, *nets.target_critics]:
+        for parameter in critic.layers[-1].parameters():
+            parameter.data *= ratio
+
+
 def linear(start: float, end: float, progress: float) -> float:
     return start + (end - start) * min(1.0, progress)
 
@@ -472,6 +483,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             else:
                 chosen = (mu(nets.actor, policy.normalizer(latest), args.device) + noise * daring).clip(-1, 1)
             chosen = chosen.astype(np.float32)
+            old_peak = scales.peak()
             outcomes = map_envs(lambda env, each: env.step(to_env_action(env.action_space, each)), envs, chosen)
             for index, (seen, reward, terminated, truncated, info) in enumerate(outcomes):
                 next_obs = to_vector(space, seen)
@@ -482,7 +494,9 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                 latest[index] = next_obs
                 run.count_step(reward, done[index], info, index)
 
-            # Remember.
+            # Remember, in the latest units.
+            if args.normalize_rewards and critic_adam.state and old_peak not in (0, scales.peak()):
+                rescale(nets, old_peak / scales.peak())
             if window.ready() and (rounds or any(done)):
                 transitions = window.take()
                 replay.add(**transitions)

@@ -307,10 +307,12 @@ class Scales(nn.Module):
             fade = 1 - 4 / (count + 100)  # to a sixteenth, each time that the run doubles in length
             self.of_returns.numpy()[:] = count + 1, *sorted([peak, *(fade * old for old in peaks)])[1:]
 
-    def reward(self) -> float:
+    def peak(self) -> float:
         so_far = max((peak for _, peak, _ in self.under_way.values()), default=0.0)  # until an episode has ended
-        peak = min(filter(None, self.of_returns.tolist()[1:]), default=so_far)
-        return peak / 4 if peak and self.args.normalize_rewards else 1.0
+        return min(filter(None, self.of_returns.tolist()[1:]), default=so_far)
+
+    def reward(self) -> float:
+        return (self.peak() / 4 or 1.0) if self.args.normalize_rewards else 1.0
 
     def scaled(self, rewards: np.ndarray) -> np.ndarray:
         """Not shifted, as a shift would reward or punish surviving. Only what is ten times that peak is clipped."""
@@ -406,6 +408,17 @@ def soft_update(targets: list[Tensor], online: list[Tensor], tau: float) -> None
         target.lerp_(new, tau)  # target += tau * (new - target)
 
 
+def rescale(critics: list[Heads], ratio: float) -> None:
+    """Keep the values as they are in the env's units when the rewards' scale moves (PopArt, arXiv:1602.07714).
+
+    Otherwise a rising scale inflates them, and the actor seeks out the states that are slowest to be corrected.
+    """
+    ratio = min(ratio, 2)  # a scale that falls faster was a glitch's, and what was learned under it is noise
+    for heads in critics:
+        heads.weights[-1].data *= ratio
+        heads.biases[-1].data *= ratio
+
+
 def linear(start: float, end: float, progress: float) -> float:
     return start + (end - start) * min(1.0, progress)
 
@@ -466,7 +479,10 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             done = bool(terminated or truncated)
 
             # Remember. Random and slow steps make 1-step rows: a longer return would value them, and not the actor.
+            old_peak = scales.peak()
             scales.observe(reward, done)
+            if args.normalize_rewards and critic_adam.state and old_peak not in (0, scales.peak()):
+                rescale([nets.critics, target_nets.critics], old_peak / scales.peak())
             window.push(obs, action, reward, next_obs, terminated, truncated or warming_up or slow)
             if window.ready() and (done or step % args.train_every == 0):
                 replay.add(**window.take())

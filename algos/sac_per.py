@@ -335,10 +335,12 @@ class Scales(nn.Module):
             fade = 1 - 4 / (count + 100)  # to a sixteenth, each time that the run doubles in length
             self.of_returns.numpy()[:] = count + 1, *sorted([peak, *(fade * old for old in peaks)])[1:]
 
-    def reward(self) -> float:
+    def peak(self) -> float:
         so_far = max((peak for _, peak, _ in self.under_way.values()), default=0.0)  # until an episode has ended
-        peak = min(filter(None, self.of_returns.tolist()[1:]), default=so_far)
-        return peak / 4 if peak and self.args.normalize_rewards else 1.0
+        return min(filter(None, self.of_returns.tolist()[1:]), default=so_far)
+
+    def reward(self) -> float:
+        return (self.peak() / 4 or 1.0) if self.args.normalize_rewards else 1.0
 
     def scaled(self, rewards: np.ndarray) -> np.ndarray:
         """Not shifted, as a shift would reward or punish surviving. Only what is ten times that peak is clipped."""
@@ -441,6 +443,17 @@ def soft_update(targets: list[Tensor], online: list[Tensor], tau: float) -> None
         target.lerp_(new, tau)  # target += tau * (new - target)
 
 
+def rescale(nets: Networks, ratio: float) -> None:
+    """Keep the values as they are in the env's units when the rewards' scale moves (PopArt, arXiv:1602.07714).
+
+    Otherwise a rising scale inflates them, and the actor seeks out the states that are slowest to be corrected.
+    """
+    ratio = min(ratio, 2)  # a scale that falls faster was a glitch's, and what was learned under it is noise
+    for critic in [*nets.critics, *nets.target_critics]:
+        for parameter in critic.layers[-1].parameters():
+            parameter.data *= ratio
+
+
 def linear(start: float, end: float, progress: float) -> float:
     return start + (end - start) * min(1.0, progress)
 
@@ -507,6 +520,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                 chosen = act(nets, policy.normalizer, latest, noise, args.device)
             drift = 0.95 * drift + 0.2 * rng.standard_normal(drift.shape, np.float32) * slow
             chosen = (chosen + drift).clip(-1, 1)
+            old_peak = scales.peak()
             outcomes = map_envs(lambda env, each: env.step(to_env_action(env.action_space, each)), envs, chosen)
             for index, (seen, reward, terminated, truncated, info) in enumerate(outcomes):
                 next_obs = to_arrays(space, seen)
@@ -517,7 +531,9 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
                 latest[index] = next_obs
                 run.count_step(reward, done[index], info, index)
 
-            # Remember.
+            # Remember, in the latest units.
+            if args.normalize_rewards and critic_adam.state and old_peak not in (0, scales.peak()):
+                rescale(nets, old_peak / scales.peak())
             if window.ready() and (rounds or any(done)):
                 replay.add(**window.take())
 

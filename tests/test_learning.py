@@ -257,6 +257,42 @@ def test_the_real_value_has_a_tail_only_past_a_time_limit(name, ends, tmp_path):
     assert predicted and logged(tmp_path, "value/real") == pytest.approx([1.75 + (0 if ends else predicted / 8)])
 
 
+@pytest.mark.parametrize("name", ["ddpg_per", "sac_per", "ensemble_ddpg"])
+def test_the_values_keep_their_worth_when_the_rewards_scale_moves(name, tmp_path):
+    """The step sizes are too small to teach anything, so only the scale could change what is predicted."""
+
+    class Raise(toy_envs.Count):
+        served = 0
+
+        def step(self, action):
+            self.served += 1
+            return np.zeros(1), 100.0 if self.served > 210 else 1.0, super().step(action)[0] == 3, False, {}
+
+    flags = f"{SMALL[name]} --total-timesteps 400 --eval-every 200 --learning-starts 50"
+    flags += " --actor-lr 1e-20 --critic-lr 1e-20" + " --num-envs 1" * (name != "ensemble_ddpg")
+    train_on(name, tmp_path, lambda: toy_envs.fitted(Raise("box"), **toy_kwargs(name)), flags)
+    before, after = logged(tmp_path, "value/predicted")
+    assert before and after == pytest.approx(before, rel=1e-4)
+    assert checkpoint(tmp_path)["scales"]["of_returns"][1] > 200
+
+
+@pytest.mark.parametrize("name", ["ddpg_per", "sac_per", "ensemble_ddpg"])
+def test_a_glitch_that_sets_the_first_scale_does_not_blow_the_values_up(name, tmp_path):
+    """Episodes of 100 steps pay 1 a step, so no value is above 2. The first has a reward of a billion."""
+
+    class Glitch(toy_envs.Count):
+        served = 0
+
+        def step(self, action):
+            self.served += 1
+            return np.zeros(1), 1e9 if self.served == 5 else 1.0, self.served % 100 == 0, False, {}
+
+    flags = f"{SMALL[name]} --gamma 0.5 --total-timesteps 400 --learning-starts 50 --eval-episodes 1"
+    flags += " --num-envs 1" * (name != "ensemble_ddpg")
+    train_on(name, tmp_path, lambda: toy_envs.fitted(Glitch("box"), **toy_kwargs(name)), flags)
+    assert abs(logged(tmp_path, "value/predicted")[-1]) < 10
+
+
 @pytest.mark.parametrize("name", ["ddpg_per", "sac_per"])
 def test_the_real_value_has_the_discount_that_the_critics_are_learning(name, tmp_path):
     """The power on gamma halves in each quarter of the run, from 4. Three rewards of 1 are worth 1 + d + d^2."""
