@@ -125,7 +125,7 @@ class Args:
     max_grad_norm: NonNegativeFloat = 0.0  # clip each optimizer's gradient to this norm; 0 is off
     tau: Fraction = 0.05  # how far the targets move towards the networks at each actor update
     batch_size: Size | None = None  # rows in each update; None is 128, or 256 with 16 envs or more
-    learning_starts: Whole | None = None  # steps of random actions; None is 3k, or 10k in long runs with 16 envs
+    learning_starts: Whole | None = None  # steps of random actions; None is 3k, or up to 10k with 16 envs
     pretrain_updates: Whole | None = None  # on the random steps; None is one per 5 of them with 16 envs, else 0
     train_every: Count | None = None  # steps between rounds of updates; None grows from 4 to 16, as far as --num-envs
     updates_per_train: Size = 1  # updates in each round
@@ -161,7 +161,7 @@ def with_defaults(args: Args) -> Any:
     total = args.total_timesteps or 1_000_000
     many = args.num_envs >= 16
     long = total >= 50_000  # in a shorter run, the critics could not follow a growing horizon
-    random_steps = 10_000 if many and long else 3_000  # with fewer, HalfCheetah learns to run on its back
+    random_steps = max(3_000, min(10_000, total // 3)) if many else 3_000  # they show the critics what goes wrong
     defaults: dict[str, Any] = {
         "total_timesteps": total,
         "eval_every": max(10_000, total // 50),
