@@ -171,7 +171,7 @@ def test_the_target_leans_to_the_critics_mean_where_rewards_are_rare(paid, optim
 
 
 @pytest.mark.parametrize("name", ["ddpg_per", "sac_per"])
-def test_the_discount_starts_low_and_is_whole_from_half_way(name, tmp_path, monkeypatch):
+def test_the_discount_rises_through_gamma_at_half_way(name, tmp_path, monkeypatch):
     largest, critic_loss = [], script(name).critic_loss
 
     def watch(nets, rows, *rest):
@@ -179,9 +179,9 @@ def test_the_discount_starts_low_and_is_whole_from_half_way(name, tmp_path, monk
         return critic_loss(nets, rows, *rest)
 
     monkeypatch.setattr(script(name), "critic_loss", watch)
-    flags = f"{toy(name, 'Count-v0')} --gamma 0.5 --n-step 1 --train-every 50 --total-timesteps 400"
-    train(name, tmp_path, f"{short(name)} {flags}")
-    assert largest == pytest.approx([0.5**2, 0.5**1.5, 0.5, 0.5, 0.5, 0.5, 0.5])  # at steps 100, 150 and so on
+    flags = f"{toy(name, 'Count-v0')} --gamma 0.5 --n-step 1 --train-every 100 --total-timesteps 400"
+    train(name, tmp_path, f"{short(name)} {flags} --horizon-growth 16")
+    assert largest == pytest.approx([0.5**2, 0.5, 0.5**0.5, 0.5**0.25])  # the power halves in each quarter of the run
 
 
 @pytest.mark.parametrize("name", ["ddpg_per", "sac_per"])
