@@ -29,11 +29,10 @@ def test_prioritizing_needs_far_fewer_updates():
     assert updates["uniform"] > 3 * max(updates["proportional"], updates["rank"])
 
 
-def test_a_measurement_becomes_a_table_and_a_figure(tmp_path):
+def test_a_measurement_becomes_a_table(tmp_path):
     cliffwalk.main(cliffwalk.Args((2, 3), 2, tmp_path / "walk.json"))
-    page = "<!-- cliffwalk walk -->\n<!-- end -->\n<!-- cliffwalk-figure walk -->\n<!-- end -->"
+    page = "<!-- cliffwalk walk -->\n<!-- end -->"
     assert "| 3 | 14 |" in report.rewrite(page, tmp_path)
-    assert (tmp_path / "walk.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_size_that_would_fill_the_memory_is_refused():

@@ -139,53 +139,20 @@ def test_only_marked_blocks_are_rewritten(tmp_path):
     assert report.rewrite(page, tmp_path) == page
 
 
-def test_several_results_make_one_table_and_one_is_drawn_against_minutes(tmp_path, monkeypatch):
+def test_several_results_make_one_table_and_one_is_drawn(tmp_path, monkeypatch):
     for name, score in (("a", 42), ("b", 17)):
         write_run(tmp_path / name, 1, [0, 0, score], env_id=name)
         (tmp_path / f"{name}.json").write_text(json.dumps(reading.read_runs([tmp_path / name])))
     figure = figures.new_figure(4, 3)
     monkeypatch.setattr(figures, "new_figure", lambda *size: figure)
-    page = report.rewrite("<!-- scores a b -->\n<!-- end -->\n<!-- overview a -->\n<!-- end -->", tmp_path)
+    page = report.rewrite("<!-- scores a b -->\n<!-- end -->\n<!-- curves a -->\n<!-- end -->", tmp_path)
     assert page.count("| Task |") == 1 and "42.0" in page and "17.0" in page and (tmp_path / "a.png").exists()
-    assert figure.axes[0].lines[-1].get_xydata()[-1].tolist() == [0.5, 42]
-
-
-def test_an_ingredient_is_worth_the_difference_of_the_last_scores_and_of_the_curves():
-    last = {"default": [19, 21], "without": [9, 11]}  # the gap's standard error is sqrt(2), and t(2) is 4.303
-    runs = [
-        {"env_id": "Toy-v0", "script": "toy", "variant": variant, "seed": seed, "curve": [[1, 1, 0], [2, 2, score]]}
-        for variant, scores in last.items()
-        for seed, score in enumerate(scores)
-    ]
-    assert tables.ingredients_table(runs).splitlines()[2:] == [
-        "| Toy-v0 | default | 2 | 20.0 | 19.0 |  |  |",
-        "| Toy-v0 | without | 2 | 10.0 | 9.00 | -10.0 (-16.1 to -3.92) | -5.00 (-8.04 to -1.96) |",
-    ]
+    assert [panel.lines[-1].get_xydata()[-1].tolist() for panel in figure.axes] == [[3, 42], [0.5, 42]]
 
 
 def record(task, script, variant, seed, curve):
     where = {"command": "", "commit": "", "cpu": ""}
     return {"env_id": task, "script": script, "variant": variant, "seed": seed, "curve": curve} | where
-
-
-def test_a_long_run_is_read_at_the_time_of_the_others_and_at_its_end():
-    long = [[1000, 300, 1], [2000, 600, 2], [3000, 1200, 9]]
-    runs = [record("A", "slow", "default", k, [[x, t, y * k] for x, t, y in long]) for k in (1, 3)]
-    runs += [record(task, "quick", "default", 1, [[500, 540, 99], [700, 720, 5]]) for task in "AB"]
-    assert tables.equal_time_table(runs, 9).splitlines()[2:] == [
-        "| quick | **5.00** (5.00)<br>0.7k steps, 12 min | **5.00** (5.00)<br>0.7k steps, 12 min |",
-        "| slow | not run | **4.00** (2.00)<br>2k steps, 10 min |",
-        "| slow, to its end | not run | **18.0** (9.00)<br>3k steps, 20 min |",
-    ]
-    assert tables.scores_list(runs[:2] + runs[3:]) == "A 18.0 at 3k; B 5.00 at 0.7k."
-
-
-def test_each_variant_has_its_own_row_at_equal_time():
-    runs = [record("A", "one", variant, 1, [[1000, 480, score]]) for variant, score in (("default", 2), ("wide", 3))]
-    assert tables.equal_time_table(runs, 8).splitlines()[2:] == [
-        "| one | **2.00** (2.00)<br>1k steps, 8 min |",
-        "| one, wide | **3.00** (3.00)<br>1k steps, 8 min |",
-    ]
 
 
 def test_a_study_pools_each_script_over_its_own_tasks(tmp_path):

@@ -35,7 +35,7 @@ from pathlib import Path
 import tyro
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-from tools.parts.figures import draw, draw_cliffwalk, draw_overview, draw_pooled
+from tools.parts.figures import draw, draw_pooled
 from tools.parts.reading import Run, every_run, grouped
 from tools.parts.tables import (
     Scales,
@@ -44,8 +44,6 @@ from tools.parts.tables import (
     cliffwalk_table,
     crossings_table,
     differences_table,
-    equal_time_table,
-    ingredients_table,
     method,
     pool,
     pool_each_script,
@@ -53,7 +51,6 @@ from tools.parts.tables import (
     ratios_table,
     scaling_table,
     scores_block,
-    scores_list,
     scores_table,
     study_block,
 )
@@ -82,16 +79,9 @@ class Args:
 
 BLOCKS: dict[str, Callable[..., str]] = {
     "scores": scores_block,
-    "listed": lambda runs: scores_list(runs) + "\n\n" + method(runs),
-    "eight-minutes": lambda runs: equal_time_table(runs, 8) + "\n\n" + method(runs),
     "study": study_block,
     "crossings": lambda runs: crossings_table(runs) + "\n\n" + method(runs),
-    "crossings-950": lambda runs: crossings_table(runs, 950),
-    "crossings-4000": lambda runs: crossings_table(runs, 4000),
-    "differences": differences_table,
     "compared": lambda runs: differences_table(runs) + "\n\n" + method(runs),
-    "differences-mse": lambda runs: differences_table(runs, "uniform-mse"),
-    "ingredients": lambda runs: ingredients_table(runs) + "\n\n" + method(runs),
     "ratios": ratios_table,
     "scaling": scaling_table,
     "capacity": capacity_tables,
@@ -100,12 +90,10 @@ BLOCKS: dict[str, Callable[..., str]] = {
 }
 FIGURES: dict[str, tuple[Callable[..., None], str]] = {  # how each is drawn, and its alternative text
     "curves": (draw, "Learning curves"),
-    "overview": (draw_overview, "Scores against minutes of training"),
     "pooled": (
         lambda runs, scales, path: draw_pooled(pool_each_script(runs, scales), "uniform", path),
         "Each sampler against uniform replay, pooled over tasks",
     ),
-    "cliffwalk-figure": (draw_cliffwalk, "Updates needed against the size of the problem"),
 }
 
 

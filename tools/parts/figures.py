@@ -35,22 +35,6 @@ def plot_seeds(panel: Any, group: list[Run], by_time: bool, colour: str) -> None
     panel.grid(True, alpha=0.3)
 
 
-def draw_overview(runs: list[Run], path: Path) -> None:
-    """The tasks side by side, against time."""
-    groups = grouped(runs)
-    tasks, kinds = sorted({key[0] for key in groups}, reverse=True), sorted({key[1:] for key in groups})
-    figure = new_figure(2.8 * len(tasks), 3.2)
-    panels = figure.subplots(1, len(tasks), squeeze=False)[0]
-    for key, group in groups.items():
-        plot_seeds(panels[tasks.index(key[0])], group, True, f"C{kinds.index(key[1:])}")
-    lines = {
-        line.get_label().partition(" (")[0]: line for panel in panels for line in panel.get_legend_handles_labels()[0]
-    }
-    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=len(lines))
-    panels[0].set_ylabel("evaluation return")
-    figure.savefig(path, dpi=100)
-
-
 def draw(runs: list[Run], path: Path) -> None:
     """A row of panels for each task: against steps, and against time."""
     groups = grouped([run for run in runs if run["curve"]])
@@ -89,18 +73,4 @@ def draw_pooled(studies: dict[str, dict[str, dict[str, Any]]], against: str, pat
             panel.axvline(arms[against][key][0], color="grey", linestyle=":")
             panel.set(title=plain(f"{script}: {title}"))
         row[0].invert_yaxis()
-    figure.savefig(path, dpi=100)
-
-
-def draw_cliffwalk(found: dict[str, Any], path: Path) -> None:
-    """Lines are medians over seeds, and bands run from the lowest to the highest."""
-    figure, rows = new_figure(6, 3.8), [point["rows"] for point in found["points"]]
-    panel = figure.subplots()
-    for sampler in found["points"][0]["updates"]:
-        counts = np.array([point["updates"][sampler] for point in found["points"]])
-        panel.loglog(rows, np.median(counts, axis=1), ".-", label=sampler)
-        panel.fill_between(rows, counts.min(axis=1), counts.max(axis=1), alpha=0.2)
-    panel.set(title="Blind Cliffwalk", xlabel="rows in the replay", ylabel="updates needed")
-    panel.grid(True, alpha=0.3)
-    panel.legend()
     figure.savefig(path, dpi=100)

@@ -89,32 +89,6 @@ def scores_block(*files: list[Run]) -> str:
     return scores_table(runs) + "\n\n" + method(runs)
 
 
-def scores_list(runs: list[Run]) -> str:
-    """The mean last score of each task, as a sentence."""
-    ends = {key[0]: np.mean([run["curve"][-1] for run in group], axis=0) for key, group in grouped(runs).items()}
-    return "; ".join(f"{task} {number(score)} at {steps / 1000:g}k" for task, (steps, _, score) in ends.items()) + "."
-
-
-def equal_time_table(runs: list[Run], minutes: float) -> str:
-    """Scripts down and tasks across. A run half as long again is also shown at its evaluation nearest to `minutes`."""
-    rows: dict[tuple[bool, str], dict[str, str]] = {}
-    for (task, script, variant), group in grouped(runs).items():
-        name = script if variant == "default" else f"{script}, {variant}"
-        curves = np.array([run["curve"] for run in group])
-        steps, seconds, _ = np.median(curves, axis=0).T
-        nearest = np.abs(seconds - 60 * minutes).argmin()
-        for longer, at in [(False, nearest), (True, -1)] if seconds[-1] > 90 * minutes else [(False, -1)]:
-            score = f"**{number(curves[:, at, 2].mean())}** ({number(curves[:, at, 2].min())})"
-            cost = f"{steps[at] / 1000:,g}k steps, {seconds[at] / 60:.0f} min"
-            rows.setdefault((longer, name), {})[task] = f"{score}<br>{cost}"
-    tasks = sorted({run["env_id"] for run in runs}, reverse=True)
-    lines = [
-        [name + ", to its end" * longer, *(cells.get(task, "not run") for task in tasks)]
-        for (longer, name), cells in sorted(rows.items())
-    ]
-    return table("|".join(["Mean (worst seed)", *tasks]), lines)
-
-
 def crossings_table(runs: list[Run], threshold: float | None = None) -> str:
     """When runs first reached a return: by default, the one that they were to stop at. A miss counts as never."""
     rows = []
@@ -206,18 +180,6 @@ def against_uniform(runs: list[Run], against: str | None = None) -> list[list[st
 def differences_table(runs: list[Run], against: str | None = None) -> str:
     header = "Task|Variant|Against|Gain in the score (95%)|Verdict|Gain in the curve's mean (95%)|Verdict"
     return table(header, against_uniform(runs, against))
-
-
-def ingredients_table(runs: list[Run]) -> str:
-    """The last scores of each variant, and what it gains on the one named `default`: in those, and over the curve."""
-    curves = {key: np.array([run["curve"] for run in group])[..., 2] for key, group in grouped(runs).items()}
-    rows = []
-    for (env_id, script, variant), own in curves.items():
-        last, default = own[:, -1], curves[env_id, script, "default"]
-        gains = difference(last, default[:, -1]), difference(own.mean(axis=1), default.mean(axis=1))
-        cells = ["{} ({} to {})".format(*map(number, gain)) * (variant != "default") for gain in gains]
-        rows.append([env_id, variant, len(own), number(last.mean()), number(last.min()), *cells])
-    return table("Task|Variant|Seeds|Mean|Worst seed|Gain (95%)|Gain in the curve's mean (95%)", rows)
 
 
 def speed_method(speed: dict[str, Any]) -> str:
