@@ -122,6 +122,17 @@ def test_a_seed_that_never_crosses_still_counts(tmp_path):
     assert "| 7 | 2 of 3 | 3,000 | never | 30.0 | never |" in tables.crossings_table(reading.read_runs([tmp_path]))
 
 
+def test_a_race_times_our_runs_to_the_rivals_goal_on_its_seeds():
+    shared = {"env_id": "Toy-v0", "variant": "default", "command": "python x.py", "commit": "c", "cpu": "c"}
+    rival = shared | {"script": "peer", "seed": 1, "stop_at_return": 5, "curve": [[10, 30, 1], [20, 60, 5]]}
+    ours = shared | {"script": "ddpg_per", "seed": 1, "stop_at_return": None}
+    ours["curve"] = [[100, 2, 4], [200, 4, 6], [300, 6, 9]]
+    text = tables.race_block([rival], [ours, ours | {"seed": 2}, ours | {"script": "sac_per"}])
+    assert "| ddpg_per | default | 5 | 1 of 1 | 200 | 200 | 4.00 | 4.00 |" in text
+    assert "| peer | default | 5 | 1 of 1 | 20.0 | 20.0 | 60.0 | 60.0 |" in text
+    assert "sac_per" not in text
+
+
 def test_small_scores_keep_their_digits():
     assert [tables.number(x) for x in (-0.04, 0.75, 99.97, 4321.5)] == ["-0.0400", "0.750", "100", "4,322"]
 

@@ -26,6 +26,15 @@ def test_the_peers_sac_runs_in_a_sweep_and_is_reported_like_a_script(tmp_path):
     assert scores[0] == scores[1] != scores[2]  # the starts are fixed, and only the last ten steps had updates
 
 
+def test_the_peer_stops_at_a_return(tmp_path):
+    pytest.importorskip("stable_baselines3")
+    flags = f"--run-dir {tmp_path} --env-id Pendulum-v1 --eval-every 20 --eval-episodes 1 --stop-at-return -9999"
+    done = python(ROOT / "tools" / "rigs" / "sb3_sac.py", flags=flags)
+    assert done.returncode == 0, done.stderr
+    (run,) = reading.read_runs([tmp_path])
+    assert (run["stop_at_return"], [point[0] for point in run["curve"]]) == (-9999, [20])
+
+
 def test_every_side_is_measured_in_every_round(tmp_path):
     pytest.importorskip("cpprb")
     pytest.importorskip("stable_baselines3")

@@ -20,7 +20,8 @@ the baseline:
 
 In benchmarks.md, whatever lies between `<!-- KIND NAME ... -->` and `<!-- end -->` is rewritten from
 results/NAME.json. The kinds are the keys of BLOCKS and FIGURES, below; `scores` makes one table of several names,
-and `study` and `pooled` take a second name, of a file that has each task's [RANDOM, REFERENCE].
+`race` takes a rival's runs and then ours, and `study` and `pooled` take a second name, of a file that has each task's
+[RANDOM, REFERENCE].
 """
 
 import itertools
@@ -48,6 +49,7 @@ from tools.parts.tables import (
     pool,
     pool_each_script,
     pooled_table,
+    race_block,
     ratios_table,
     scaling_table,
     scores_block,
@@ -81,6 +83,7 @@ BLOCKS: dict[str, Callable[..., str]] = {
     "scores": scores_block,
     "study": study_block,
     "crossings": lambda runs: crossings_table(runs) + "\n\n" + method(runs),
+    "race": race_block,
     "compared": lambda runs: differences_table(runs) + "\n\n" + method(runs),
     "ratios": ratios_table,
     "scaling": scaling_table,

@@ -89,17 +89,24 @@ def scores_block(*files: list[Run]) -> str:
     return scores_table(runs) + "\n\n" + method(runs)
 
 
-def crossings_table(runs: list[Run], threshold: float | None = None) -> str:
-    """When runs first reached a return: by default, the one that they were to stop at. A miss counts as never."""
+def crossings_table(runs: list[Run]) -> str:
+    """When runs first reached the return that they were to stop at. A miss counts as never."""
     rows = []
     for key, group in grouped(runs).items():
-        goals = [threshold, *(run["stop_at_return"] for run in group)]
-        goal = next(goal for goal in goals if goal is not None)
+        goal = next(run["stop_at_return"] for run in group if run["stop_at_return"] is not None)
         steps, seconds = np.array([first_crossing(run, goal) for run in group]).T
         reached = "; ".join([f"{np.isfinite(steps).sum()} of {len(group)}", *absent(group, runs)])
         figures = np.median(steps), steps.max(), np.median(seconds), seconds.max()
         rows.append([*key, f"{goal:,g}", reached, *map(number, figures)])
     return table("Task|Script|Variant|First crossing of|Seeds|Median steps|Most|Median seconds|Most", rows)
+
+
+def race_block(rivals: list[Run], own: list[Run]) -> str:
+    """Runs that stopped at a return, beside ddpg_per's whole runs on the same tasks and seeds."""
+    goals = {(run["env_id"], run["seed"]): run["stop_at_return"] for run in rivals}
+    matching = [run for run in own if run["script"] == "ddpg_per" and (run["env_id"], run["seed"]) in goals]
+    timed = [run | {"stop_at_return": goals[run["env_id"], run["seed"]]} for run in matching]
+    return crossings_table(rivals + timed) + "\n\n" + method(rivals)
 
 
 def pool(runs: list[Run], scales: Scales, against: str) -> Arms:

@@ -31,6 +31,7 @@ class Args:
     learning_starts: int = 10_000  # steps of random actions before the first update
     eval_every: int = 10_000  # steps between evaluations
     eval_episodes: int = 10  # noise-free episodes in each
+    stop_at_return: float | None = None  # stop at the first evaluation that reaches this mean return
 
     def __post_init__(self) -> None:
         if min(self.total_timesteps, self.eval_every, self.eval_episodes) < 1:
@@ -52,7 +53,7 @@ def main(args: Args) -> None:
     torch.set_num_threads(1)
     model = SAC("MlpPolicy", make_env(args), learning_starts=args.learning_starts, seed=args.seed, device="cpu")
     args.run_dir.mkdir(parents=True, exist_ok=True)
-    config = {"script": "sb3_sac", "args": asdict(args) | {"stop_at_return": None}}
+    config = {"script": "sb3_sac", "args": asdict(args)}
     (args.run_dir / "config.json").write_text(json.dumps(config, default=str))
 
     curve, seconds = [], 0.0
@@ -61,7 +62,11 @@ def main(args: Args) -> None:
         model.learn(min(left, args.eval_every), reset_num_timesteps=False)
         seconds += time.perf_counter() - started
         episodes = evaluate(lambda obs: model.predict(obs, deterministic=True)[0], make_env(args), args.eval_episodes)
-        curve.append([model.num_timesteps, seconds, float(np.mean([total for total, _ in episodes]))])
+        score = float(np.mean([total for total, _ in episodes]))
+        curve.append([model.num_timesteps, seconds, score])
+        print(f"step {model.num_timesteps}  {seconds:.0f} s  return {score:.6g}", flush=True)
+        if args.stop_at_return is not None and score >= args.stop_at_return:
+            break
     (args.run_dir / "result.json").write_text(json.dumps({"eval_return": curve[-1][2], "curve": curve}))
 
 
