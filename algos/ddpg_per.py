@@ -16,7 +16,7 @@ drawn by priority with importance weights w, and with ' marking a slowly followi
     priority comes from max_i |Q_i(s, a) - y|, the worse critic's error, over the recent mean of that;
              it halves with each half-life of newer rows, down to a tenth
     noise    is Gaussian, but in some episodes it drifts, which is what finds a sparse reward; both kinds fade
-    discount rises over a long run, from 0.985 to 0.998: a short horizon finds a gait, and a long one keeps it safe
+    discount rises over a long run to 0.998, from as low as 0.985: a short horizon finds a gait, a long one keeps it
 
 DDPG: Lillicrap et al. 2016, arXiv:1509.02971. TD3: Fujimoto et al. 2018, arXiv:1802.09477.
 PER: Schaul et al. 2016, arXiv:1511.05952. LAP: Fujimoto et al. 2020, arXiv:2007.06049.
@@ -424,6 +424,11 @@ def update_period(step: int, args: Args) -> int:
     return args.train_every or min(period, max(4, args.num_envs))  # few envs mean that steps are dear
 
 
+def myopia(progress: float, terminal_share: float, args: Any) -> float:
+    """The power on gamma. It starts above 1, but not where most episodes end in a fall: that would reward a dive."""
+    return args.horizon_growth ** min(linear(0.5, -0.5, progress), (1 - terminal_share) / 2)
+
+
 def step_sizes(step: int, args: Any) -> tuple[float, float]:
     """The actor's and the critics'. After a warm start they rise from 0, as full ones would undo the policy."""
     length = args.anneal_steps or args.total_timesteps
@@ -453,7 +458,8 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         actor_adam = torch.optim.Adam(nets.actor.parameters(), fused=True)
         critic_adam = torch.optim.Adam(nets.critics.parameters(), fused=True)
         replay = make_replay(args, 4 * (2 * flatdim(space) + actions + 2), rng)
-        parts = {"actor_adam": actor_adam, "critic_adam": critic_adam, "replay": replay}
+        ends = {"terminal": 0.0}  # the share of recent episodes that ended before their time limit
+        parts = {"actor_adam": actor_adam, "critic_adam": critic_adam, "replay": replay, "ends": ends}
         run = Run(policy, env_fn, on_eval, rng, parts, closing)  # a checkpoint holds the policy and those parts
 
         online = weights_of(nets.actor, nets.critics)
@@ -467,7 +473,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         while run.steps < run.total:
             step = run.steps + len(envs)
             progress = step / (args.anneal_steps or run.total)
-            policy.myopia = args.horizon_growth ** linear(0.5, -0.5, progress)
+            policy.myopia = myopia(progress, ends["terminal"], args)
             daring = linear(1, args.final_noise_scale, progress)
             period = update_period(step, args)
             rounds = step // period - run.steps // period  # of updates, after this step
@@ -488,6 +494,8 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             for index, (seen, reward, terminated, truncated, info) in enumerate(outcomes):
                 next_obs = to_vector(space, seen)
                 done[index] = bool(terminated or truncated)
+                if done[index]:
+                    ends["terminal"] += (bool(terminated) - ends["terminal"]) / 100
                 scales.observe(reward, done[index], index)
                 cut = truncated or warming_up or slow[index, 0]  # a longer return would value the noise, not the actor
                 window.push(latest[index], chosen[index], reward, next_obs, terminated, cut, env_index=index)

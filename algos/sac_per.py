@@ -458,6 +458,11 @@ def linear(start: float, end: float, progress: float) -> float:
     return start + (end - start) * min(1.0, progress)
 
 
+def myopia(progress: float, terminal_share: float, args: Any) -> float:
+    """The power on gamma. It starts above 1, but not where most episodes end in a fall: that would reward a dive."""
+    return args.horizon_growth ** min(linear(0.5, -0.5, progress), (1 - terminal_share) / 2)
+
+
 def step_sizes(step: int, args: Any) -> tuple[float, float]:
     """The actor's and the critics'. After a warm start they rise from 0, as full ones would undo the policy."""
     length = args.anneal_steps or args.total_timesteps
@@ -490,8 +495,10 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         temperature_adam = torch.optim.Adam([nets.log_temperature], fused=True)
         latest = [to_arrays(space, space.sample())] * len(envs)  # each env's observation
         replay = make_replay(args, 2 * sum(x.nbytes for x in latest[0].values()) + 4 * (actions + 2), rng)
-        parts = {"actor_adam": actor_adam, "critic_adam": critic_adam, "temperature_adam": temperature_adam}
-        run = Run(policy, env_fn, on_eval, rng, parts | {"replay": replay}, closing)  # a checkpoint holds those parts
+        ends = {"terminal": 0.0}  # the share of recent episodes that ended before their time limit
+        adams = {"actor_adam": actor_adam, "critic_adam": critic_adam, "temperature_adam": temperature_adam}
+        parts = adams | {"replay": replay, "ends": ends}
+        run = Run(policy, env_fn, on_eval, rng, parts, closing)  # a checkpoint holds the policy and those parts
 
         online = weights_of(nets.encoder, nets.critics)
         targets = weights_of(nets.target_encoder, nets.target_critics)
@@ -503,7 +510,7 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
         while run.steps < run.total:
             step = run.steps + len(envs)
             progress = step / (args.anneal_steps or run.total)
-            policy.myopia = args.horizon_growth ** linear(0.5, -0.5, progress)
+            policy.myopia = myopia(progress, ends["terminal"], args)
             rounds = step // args.train_every - run.steps // args.train_every  # of updates, after this step
 
             # Act in every env: at random to begin with, then by drawing from the actor.
@@ -525,6 +532,8 @@ def train(args: Args, env_fn: Callable | None = None, on_eval: Callable | None =
             for index, (seen, reward, terminated, truncated, info) in enumerate(outcomes):
                 next_obs = to_arrays(space, seen)
                 done[index] = bool(terminated or truncated)
+                if done[index]:
+                    ends["terminal"] += (bool(terminated) - ends["terminal"]) / 100
                 scales.observe(reward, done[index], index)
                 cut = truncated or warming_up or slow[index, 0]  # a longer return would value the noise, not the actor
                 window.push(latest[index], chosen[index], reward, next_obs, terminated, cut, env_index=index)

@@ -4,6 +4,7 @@ import math
 import re
 import runpy
 import sys
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -182,6 +183,18 @@ def test_the_discount_rises_through_gamma_at_half_way(name, tmp_path, monkeypatc
     flags = f"{toy(name, 'Count-v0')} --gamma 0.5 --n-step 1 --train-every 100 --total-timesteps 400"
     train(name, tmp_path, f"{short(name)} {flags} --horizon-growth 16")
     assert largest == pytest.approx([0.5**2, 0.5, 0.5**0.5, 0.5**0.25])  # the power halves in each quarter of the run
+
+
+@pytest.mark.parametrize("name", ["ddpg_per", "sac_per"])
+@pytest.mark.parametrize(("limit", "power"), [(30, 4 ** (0.99**20)), (10, 4)])
+def test_the_first_horizon_is_short_only_while_episodes_reach_their_time_limit(name, limit, power, tmp_path):
+    """Track terminates after 20 steps, so 20 times here, unless a time limit comes first."""
+    flags = f"{SMALL[name]} --num-envs 1 --total-timesteps 401 --learning-starts 401 --anneal-steps 1e9 --gamma 0.5"
+    flags += f""" --horizon-growth 16 --env-kwargs '{{"max_episode_steps": {limit}}}' --eval-episodes 0"""
+    module = script(name)
+    with mock.patch.object(module, "to_rows", wraps=module.to_rows) as to_rows:
+        train_on(name, tmp_path, Track, f"{flags} --n-step 1 --train-every 1")
+    assert to_rows.call_args.args[0].data["discount"].max() == pytest.approx(0.5**power, rel=1e-4)
 
 
 @pytest.mark.parametrize("name", ["ddpg_per", "sac_per"])
