@@ -33,7 +33,8 @@ class AgingTree(SumTree):
     def advance(self, added: int) -> None:
         """Let the ring reach this many rows added. Call it before `set` gives the new ones their masses."""
         capacity = len(self.masses)
-        before, self.newest = self.newest, added - 1
+        before = self.newest
+        self.newest = added - 1
         origin = self.newest - self.newest % math.ceil(64 * self.half_life)  # moves on before a leaf overflows
         moved = self.newest if origin != self.origin else self.newest - self.youth
         self.origin = origin

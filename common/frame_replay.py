@@ -40,7 +40,8 @@ class FrameReplay(Replay):
             raise ValueError(f"obs and next_obs must be made of the same kind of frame, not {kinds}")
         if not self._uses:
             self._check_memory(stacks["obs"][:1, 0].nbytes)
-        first, count = self.added, len(stacks["obs"])
+        first = self.added
+        count = len(stacks["obs"])
         ids = np.arange(first, first + count)[-self.capacity :]
         overwritten = np.arange(first - len(self), min(first, first + count - self.capacity))
         released = [self._data[name][overwritten % self.capacity] for name in STACKED if first]
@@ -63,7 +64,8 @@ class FrameReplay(Replay):
             raise ValueError("the state is damaged: a row names a frame that is not there")
         super().load_state_dict(state)
         self._make_room(frames)
-        self._uses, self._free = uses.tolist(), np.flatnonzero(uses == 0).tolist()
+        self._uses = uses.tolist()
+        self._free = np.flatnonzero(uses == 0).tolist()
         self._by_hash = {hash(self._frames[slot].tobytes()): slot for slot in np.flatnonzero(uses).tolist()}
 
     def _take(self, slots: np.ndarray) -> dict[str, np.ndarray]:
@@ -93,7 +95,8 @@ class FrameReplay(Replay):
                     self._make_room(self._frames if self._uses else frame[None][:0])
                 self._free.append(len(self._uses))
                 self._uses.append(0)
-            slot = self._by_hash[hash(content)] = self._free.pop()
+            slot = self._free.pop()
+            self._by_hash[hash(content)] = slot
             self._frames[slot] = frame
         self._uses[slot] += 1
         return slot

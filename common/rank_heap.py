@@ -18,7 +18,9 @@ class RankHeap:
     def set(self, slots: np.ndarray, priorities: np.ndarray) -> None:
         """Write the priorities in order. New slots must arrive as 0, 1, 2, ..."""
         # A memoryview reads one element several times faster than its array does.
-        priority_at, slot_at, position_of = self.priorities.data, self.slots.data, self.positions.data
+        priority_at = self.priorities.data
+        slot_at = self.slots.data
+        position_of = self.positions.data
         size = self.size
         for slot, priority in zip(slots.tolist(), priorities.tolist(), strict=True):
             if slot == size:
@@ -28,17 +30,23 @@ class RankHeap:
             # Rise past equals too: a new row at the largest priority then takes rank 1.
             while here and priority_at[parent := (here - 1) >> 1] <= priority:
                 priority_at[here] = priority_at[parent]
-                slot_at[here] = moved = slot_at[parent]
-                position_of[moved], here = here, parent
+                moved = slot_at[parent]
+                slot_at[here] = moved
+                position_of[moved] = here
+                here = parent
             while (child := 2 * here + 1) < size:
                 if child + 1 < size and priority_at[child + 1] > priority_at[child]:
                     child += 1
                 if priority_at[child] <= priority:
                     break
                 priority_at[here] = priority_at[child]
-                slot_at[here] = moved = slot_at[child]
-                position_of[moved], here = here, child
-            priority_at[here], slot_at[here], position_of[slot] = priority, slot, here
+                moved = slot_at[child]
+                slot_at[here] = moved
+                position_of[moved] = here
+                here = child
+            priority_at[here] = priority
+            slot_at[here] = slot
+            position_of[slot] = here
         self.size = size
 
     def sort(self) -> None:

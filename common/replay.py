@@ -88,9 +88,13 @@ class Replay:
         for name, value in {"capacity": capacity, "resort_every": 1 if resort_every is None else resort_every}.items():
             if value < 1 or value % 1:
                 raise ValueError(f"{name} must be a whole number from 1 up, not {value}")
-        self.capacity, self.sampler, self.alpha = int(capacity), sampler, alpha
-        self.priority_eps, self.min_priority = priority_eps, min_priority
-        self.resort_every, self.weight_norm = resort_every, weight_norm
+        self.capacity = int(capacity)
+        self.sampler = sampler
+        self.alpha = alpha
+        self.priority_eps = priority_eps
+        self.min_priority = min_priority
+        self.resort_every = resort_every
+        self.weight_norm = weight_norm
         self.half_life = half_life
         self._even = sampler == "uniform" and not half_life  # then there is nothing to keep of the errors
         self._check_memory(row_bytes)
@@ -139,7 +143,8 @@ class Replay:
 
         Beta 1 undoes the bias of prioritizing and 0 leaves it. The default is the paper's first value.
         """
-        size, beta = len(self), DEFAULT_BETA.get(self._name, 0.0) if beta is None else beta
+        size = len(self)
+        beta = DEFAULT_BETA.get(self._name, 0.0) if beta is None else beta
         if size == 0:
             raise ValueError("cannot sample from an empty replay")
         if batch_size < 1 or not 0 <= beta <= 1:
@@ -169,7 +174,8 @@ class Replay:
 
     def rows(self, ids: ArrayLike) -> dict[str, np.ndarray]:
         """Copies of the rows with these ids, as in `Batch.data`. This does not count as drawing them."""
-        ids, oldest = np.asarray(ids), self.added - len(self)
+        ids = np.asarray(ids)
+        oldest = self.added - len(self)
         if ids.size and ids.dtype.kind not in "iu":
             raise ValueError(f"ids must be integers, not {ids.dtype}")
         if (missing := ids[(ids < oldest) | (ids >= self.added)]).size:
@@ -187,7 +193,8 @@ class Replay:
             raise ValueError(f"ids must be a vector of integers from 0 to {self.added - 1}, not {ids}")
         if first < self.added - self.capacity:
             held = ids >= self.added - self.capacity
-            ids, priorities = ids[held], priorities[held]
+            ids = ids[held]
+            priorities = priorities[held]
         if ids.size:
             self._set(ids.astype(np.int64, copy=False) % self.capacity, priorities)
         if self.sampler == "rank":
@@ -223,17 +230,21 @@ class Replay:
         """Copy in a state saved under the same settings. Its arrays may be anything array-like, such as tensors."""
         if state["settings"] != self._settings():
             raise ValueError(f"the state was saved with {state['settings']}, but this replay has {self._settings()}")
-        added, updates_since_sort = int(state["added"]), int(state["updates_since_sort"])
+        added = int(state["added"])
+        updates_since_sort = int(state["updates_since_sort"])
         size = min(added, self.capacity)
         rows = {key.removeprefix("data/"): np.asarray(state[key]) for key in state if key.startswith("data/")}
-        counts, priorities = np.asarray(state["counts"]), np.asarray(state["priorities"])
+        counts = np.asarray(state["counts"])
+        priorities = np.asarray(state["priorities"])
         order = np.asarray(state["heap_order"]) if self.sampler == "rank" else np.arange(size)
         if any(len(array) != size for array in [*rows.values(), counts, priorities, order]):
             raise ValueError(f"the state is damaged: every array should have {size} rows")
         data = self._allocate(rows)
         self._rng.bit_generator.state = state["rng"]
 
-        self._data, self.added, self._updates_since_sort = data, added, updates_since_sort
+        self._data = data
+        self.added = added
+        self._updates_since_sort = updates_since_sort
         for name, array in rows.items():
             self._data[name][:size] = array
         self._counts[:size] = counts
@@ -315,7 +326,8 @@ class Replay:
     def _check_memory(self, row_bytes: int) -> None:
         """Pages are handed out as they are touched, so too large a replay would otherwise die hours in."""
         index_bytes = 30 if self.half_life else {"uniform": 4, "rank": 36}.get(self._name, 13)
-        needed, memory = self.capacity * (row_bytes + index_bytes), memory_limit()
+        needed = self.capacity * (row_bytes + index_bytes)
+        memory = memory_limit()
         if needed > memory:
             raise MemoryError(f"the replay needs {needed / 1e9:,.1f} GB, and the limit here is {memory / 1e9:,.1f} GB")
 

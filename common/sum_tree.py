@@ -55,7 +55,8 @@ class SumTree:
         """Bring the sums up to date. It is put off until they are needed, so that several writes share one climb."""
         if not self._stale:
             return
-        nodes, self._stale = np.concatenate(self._stale), []
+        nodes = np.concatenate(self._stale)
+        self._stale = []
         for children, parents in pairwise(self.levels):
             nodes //= FANOUT
             # Sum afresh. Adding the change instead would leave its rounding error there for good.
